@@ -1,0 +1,149 @@
+"""`Checkpoint`: all that Endstop knows of a model short of its weights."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Self
+
+from endstop.checkpoint import files
+from endstop.checkpoint.chat import render_chat
+from endstop.checkpoint.eos import eos_sources
+from endstop.checkpoint.token_bytes import read_token_bytes, special_token_ids
+from endstop.contract.errors import CheckpointError, PromptError, SettingError
+from endstop.contract.names import quote
+from endstop.contract.params import SamplingParams
+from endstop.contract.request import Prompt, Request
+from endstop.contract.vocabulary import Vocabulary
+
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
+_CONTEXT_WHEN_UNSTATED = 2048
+_SAMPLING_KEYS = (
+    *("temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
+    *("max_new_tokens", "min_new_tokens"),
+)
+
+
+class Checkpoint(Vocabulary):
+    """A model's tokenizer and metadata. `eos_sources` says where each EOS id is declared."""
+
+    def __init__(
+        self, model: str, folder: Path, revision: str | None, trust_remote_code: bool
+    ) -> None:
+        self.model = model
+        self.revision = revision
+        self.trust_remote_code = trust_remote_code
+        self.config = files.read_json(folder / "config.json")
+        self.generation_config = files.read_json(folder / "generation_config.json")
+        self.tokenizer = files.load_tokenizer(folder, trust_remote_code)
+        self._text_config = self.config | (self.config.get("text_config") or {})
+        self.eos_sources = eos_sources(self.config, self.generation_config, self.tokenizer)
+        declared_size = self._text_config.get("vocab_size")
+        token_bytes = read_token_bytes(self.tokenizer, declared_size or 0)
+        # A tokenizer may have ids that the model has no embedding for.
+        self.model_vocab_size: int = declared_size or len(token_bytes)
+        eos_token_ids = [token for token in self.eos_sources if token < self.model_vocab_size]
+        super().__init__(token_bytes, special_token_ids(self.tokenizer), eos_token_ids)
+
+    @classmethod
+    def load(
+        cls,
+        model: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        chat_template: str | None = None,
+    ) -> Self:
+        """Read a hub name or a folder. The checkpoint's own code runs only if trusted."""
+        name = os.path.expanduser(model)
+        folder = files.metadata_folder(name, revision, with_code=trust_remote_code)
+        checkpoint = cls(name, folder, revision, trust_remote_code)
+        if chat_template is not None:
+            checkpoint.tokenizer.chat_template = chat_template
+        return checkpoint
+
+    @property
+    def context_length(self) -> int | None:
+        """The most tokens in a sequence, if the checkpoint states it."""
+        config = self._text_config
+        stated: int | None = next((config[k] for k in _CONTEXT_KEYS if config.get(k)), None)
+        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        if stated and rope.get("rope_type", rope.get("type")) == "yarn" and rope.get("factor"):
+            # Qwen's instructions turn YaRN on and leave max_position_embeddings as it was.
+            original = rope.get("original_max_position_embeddings") or stated
+            return max(stated, int(original * rope["factor"]))
+        return stated if stated and stated > 0 else None
+
+    def usable_context(self, max_model_len: int | None) -> int:
+        """The context length to run with, given the user's limit."""
+        stated = self.context_length
+        if max_model_len and stated and max_model_len > stated:
+            raise SettingError(
+                f"max_model_len is {max_model_len:,}, but the model's context is {stated:,} tokens."
+            )
+        return max_model_len or stated or _CONTEXT_WHEN_UNSTATED
+
+    @cached_property
+    def sampling_defaults(self) -> SamplingParams:
+        """The sampling values in generation_config.json. They apply only when asked for."""
+        settings = {key: self.generation_config.get(key) for key in _SAMPLING_KEYS}
+        if self.generation_config.get("do_sample") is False:
+            settings["greedy"] = True
+        try:
+            return SamplingParams(**settings)
+        except SettingError as error:
+            raise CheckpointError(f"generation_config.json of {self.model}: {error}") from None
+
+    def render(self, prompt: Prompt | Request) -> list[int]:
+        """The token ids that the model is given for a prompt."""
+        request = prompt if isinstance(prompt, Request) else Request(prompt)
+        content: Any = request.prompt
+        if not isinstance(content, Sequence) or isinstance(content, bytes):
+            raise PromptError(
+                f"A prompt is text, token ids or a list of messages, not {quote(content)}."
+            )
+        if content and isinstance(content[0], Mapping):
+            text = render_chat(self.tokenizer, content, request.tools, request.chat_template_kwargs)
+            token_ids = self.encode(text)  # the template writes BOS itself if the model wants one
+        elif request.tools or request.chat_template_kwargs:
+            raise PromptError("tools and chat_template_kwargs need a prompt of chat messages.")
+        elif isinstance(content, str):
+            bos = self.tokenizer.bos_token
+            token_ids = self.encode(content, add_bos=not (bos and content.startswith(bos)))
+        else:
+            token_ids = list(content)
+        return self._checked(token_ids)
+
+    def encode(self, text: str, add_bos: bool = False) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise PromptError(f"The text has a lone surrogate at offset {error.start}.") from None
+        return list(self.tokenizer.encode(text, add_special_tokens=add_bos, verbose=False))
+
+    def bad_word_ids(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
+        """As in vLLM: each word's tokens, and those after a space if they are as many."""
+        spellings = []
+        for word in words:
+            bare, spaced = self.encode(word.lstrip()), self.encode(" " + word.lstrip())
+            spellings.append(tuple(bare))
+            if len(spaced) == len(bare) and spaced[:1] != bare[:1]:
+                spellings.append(tuple(spaced))
+        return tuple(filter(None, spellings))
+
+    def _checked(self, token_ids: list[Any]) -> list[int]:
+        if not token_ids:
+            raise PromptError("The prompt is empty.")
+        for token in token_ids:
+            if type(token) is not int and (type(token) is bool or not isinstance(token, Integral)):
+                raise PromptError(f"A token id should be a whole number, not {quote(token)}.")
+            if not 0 <= int(token) < self.model_vocab_size:
+                raise PromptError(
+                    f"The prompt's token id {token} is outside the model's vocabulary of "
+                    f"{self.model_vocab_size:,}."
+                )
+        return list(map(int, token_ids))
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({self.model!r})"

@@ -1,0 +1,61 @@
+"""Finding and reading a checkpoint's metadata files."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from endstop.contract.errors import CheckpointError
+
+_METADATA_FILES = [
+    *("config.json", "generation_config.json", "tokenizer*", "special_tokens_map.json"),
+    *("added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "tekken.json"),
+    *("*.jinja", "chat_template.json"),
+]
+
+
+def metadata_folder(model: str, revision: str | None, with_code: bool) -> Path:
+    """The folder itself, or a hub checkpoint's cached folder with all but the weights fetched."""
+    path = Path(model).expanduser()
+    if model and path.is_dir():
+        return path
+    if path.is_file():
+        raise CheckpointError(f"{model!r} is a file. Give the folder that holds config.json.")
+    if not model or model.startswith((".", "/", "~")) or model.count("/") > 1:
+        raise CheckpointError(f"There is no folder {model!r}.")
+
+    from huggingface_hub import snapshot_download
+
+    patterns = [*_METADATA_FILES, "*.py"] if with_code else _METADATA_FILES
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
+    except Exception as error:
+        raise CheckpointError(
+            f"{model!r} is not a folder, and could not be fetched from the Hugging Face Hub: "
+            f"{error}"
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A metadata file's object, which is empty if there is no such file."""
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"Cannot read {path}: {error}") from None
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} should hold a JSON object.")
+    return content
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise CheckpointError(f"Cannot load the tokenizer in {folder}: {error}") from error
+    # With a config.json alone, transformers builds a tokenizer that has only special tokens.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        raise CheckpointError(f"{folder} has no tokenizer files, such as tokenizer.json.")
+    return tokenizer

@@ -1,0 +1,1 @@
+"""What each setting means. No I/O and no torch."""

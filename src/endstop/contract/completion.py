@@ -1,0 +1,59 @@
+"""What generation returns."""
+
+from dataclasses import InitVar, dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Literal
+
+from endstop.contract.params import SamplingParams
+from endstop.contract.values import LogprobsMode
+
+FinishReason = Literal["stop", "length", "abort"]
+TopLogprobs = dict[int, float]  # by token id, likeliest first
+
+
+@dataclass(kw_only=True)
+class Completion:
+    """One sample. `token_ids` is the record, and `text` is a view of it.
+
+    Logprob fields are `None` unless asked for. `params` holds the resolved settings, which
+    `resume` needs; it is not part of the record, so `to_dict` and `==` leave it out.
+    """
+
+    text: str
+    finish_reason: FinishReason
+    stop_reason: str | int | None
+    token_ids: list[int]
+    logprobs: list[float] | None = None
+    top_logprobs: list[TopLogprobs] | None = None
+    logprobs_mode: LogprobsMode = "raw"
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[float] | None = None
+    prompt_top_logprobs: list[TopLogprobs] | None = None
+    request_index: int = 0
+    index: int = 0
+    seed: int | None = None
+    grammar_complete: bool | None = None
+    approximate: list[str] = field(default_factory=list)
+    extra: dict[str, Any] = field(default_factory=dict)
+    if TYPE_CHECKING:
+        params: SamplingParams | None = None
+    else:  # an attribute that is not a field, so that `dataclasses.asdict` gives plain data
+        params: InitVar[SamplingParams | None] = None
+
+        def __post_init__(self, params):
+            self.params = params
+
+    def to_dict(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+
+@dataclass(kw_only=True, slots=True)
+class Delta:
+    """The next part of a sample. A sample's last delta holds its `completion`."""
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[float] | None = None
+    top_logprobs: list[TopLogprobs] | None = None
+    request_index: int = 0
+    index: int = 0
+    completion: Completion | None = None

@@ -1,0 +1,74 @@
+"""Every error and warning that Endstop raises."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from endstop.contract.completion import Completion
+
+
+class EndstopError(Exception):
+    """The base of all of Endstop's errors."""
+
+
+class SettingError(EndstopError, ValueError):
+    """A setting is unknown, out of range or at odds with another."""
+
+
+class RefusedError(SettingError):
+    """The backend cannot honour a setting, or only roughly and `strict` is on."""
+
+
+class PromptError(EndstopError, ValueError):
+    """A prompt cannot be turned into token ids that the model takes."""
+
+
+class ContextLengthError(PromptError):
+    """A prompt leaves no room for output."""
+
+
+class CheckpointError(EndstopError):
+    """A checkpoint cannot be found or read."""
+
+
+class ConfigError(EndstopError, ValueError):
+    """A config file cannot be read."""
+
+
+class InputError(EndstopError, ValueError):
+    """An input file, or one row of it, cannot be read."""
+
+
+class SamplingError(EndstopError):
+    """A sequence has no next token: its logits are NaN, or every token is banned."""
+
+
+class EngineError(EndstopError):
+    """The engine failed, or could not be reached."""
+
+
+class GenerationError(EndstopError):
+    """Some requests of a call failed.
+
+    `errors` maps each failed request's index to its error. `results` is what the call returns
+    under `return_exceptions=True`, and `completions` is the part of it that succeeded.
+    """
+
+    def __init__(
+        self, errors: dict[int, EndstopError], results: "Sequence[Completion | EndstopError]"
+    ) -> None:
+        self.errors = errors
+        self.results = list(results)
+        self.completions = [each for each in results if not isinstance(each, EndstopError)]
+        lines = [f"request {index}: {error}" for index, error in list(errors.items())[:5]]
+        if len(errors) > len(lines):
+            lines.append(f"and {len(errors) - len(lines)} more")
+        count = "1 request" if len(errors) == 1 else f"{len(errors)} requests"
+        super().__init__("\n  ".join([f"{count} failed:", *lines]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.errors, self.results)
+
+
+class ApproximateWarning(UserWarning):
+    """A setting is honoured only roughly."""

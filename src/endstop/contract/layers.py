@@ -1,0 +1,74 @@
+"""How layers of settings become one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from endstop.contract.errors import SettingError
+from endstop.contract.params import CONSTRAINTS, NEUTRAL, SamplingParams
+
+FILTERS = ("top_k", "top_p", "min_p")
+PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+_ADD_UP = ("stop", "stop_token_ids")
+_AT_ODDS_WITH_BEAMS = ("temperature", "greedy", *FILTERS, *PENALTIES, "logit_bias")
+
+
+def stack(*layers: SamplingParams) -> SamplingParams:
+    """The one layer that means the same as `layers`, which go from farthest to nearest."""
+    return SamplingParams(**_stacked(layers))
+
+
+def resolve(*layers: SamplingParams) -> SamplingParams:
+    """Stack the layers, and leave one spelling of each meaning.
+
+    Greedy is then `temperature == 0` with no filters, and top-k off is `None`.
+    """
+    settings = _stacked(layers)
+    if settings.pop("greedy", False) or settings.get("top_k") == 1:
+        settings["temperature"] = 0.0
+    if settings.get("temperature") == 0:
+        _drop(settings, FILTERS)
+    params = SamplingParams(**{k: v for k, v in settings.items() if not is_neutral(k, v)})
+    if params.n > params.beam_width > 1:
+        raise SettingError(f"n ({params.n}) is above beam_width ({params.beam_width}).")
+    return params
+
+
+def is_neutral(name: str, value: Any) -> bool:
+    """Whether a value means the same as leaving the setting out."""
+    if name == "top_k":
+        return value is None or value <= 0
+    return bool(value == NEUTRAL[name] or (name in ("logit_bias", "extra") and not value))
+
+
+def _stacked(layers: Sequence[SamplingParams]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for layer in layers:
+        given = layer.given()
+        if "temperature" in given:
+            _drop(settings, ["greedy"])
+        if layer.constraint:
+            _drop(settings, CONSTRAINTS)
+        for name in _ADD_UP:
+            if name in given:
+                given[name] = settings.get(name, ()) + given[name]
+        settings |= given
+    if settings.get("beam_width", 1) > 1:
+        _drop_sampling_for_beams(settings, layers)
+    return settings
+
+
+def _drop_sampling_for_beams(settings: dict[str, Any], layers: Sequence[SamplingParams]) -> None:
+    start = max(i for i, layer in enumerate(layers) if "beam_width" in layer.model_fields_set)
+    near = {name: value for layer in layers[start:] for name, value in layer.given().items()}
+    for name in _AT_ODDS_WITH_BEAMS:
+        if name in near and not is_neutral(name, near[name]):
+            raise SettingError(
+                f"Beam search does not sample, so {name}={near[name]!r} cannot go with "
+                f"beam_width={settings['beam_width']}."
+            )
+    _drop(settings, _AT_ODDS_WITH_BEAMS)
+
+
+def _drop(settings: dict[str, Any], names: Sequence[str]) -> None:
+    for name in names:
+        settings.pop(name, None)

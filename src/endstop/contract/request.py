@@ -1,0 +1,55 @@
+"""`Request`: a prompt with settings of its own."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+from endstop.contract.errors import PromptError
+from endstop.contract.names import quote
+from endstop.contract.params import ParamsLike, as_params
+from endstop.contract.values import plain
+
+Messages = Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int] | Messages
+
+
+class Request:
+    """Text, token ids or chat messages, with the nearest layer of settings.
+
+    `tools` and `chat_template_kwargs` go to the chat template.
+    """
+
+    def __init__(
+        self,
+        prompt: Prompt,
+        params: ParamsLike = None,
+        *,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        self.prompt: Prompt = plain(prompt)
+        self.params = as_params(params, **settings)
+        self.tools = tools
+        self.chat_template_kwargs = chat_template_kwargs
+
+    def __repr__(self) -> str:
+        return f"Request({quote(self.prompt)}, {self.params!r})"
+
+
+Prompts = Prompt | Request | Iterable[Prompt | Request]
+
+
+def as_requests(prompts: Prompts) -> list[Request]:
+    """A list of requests from one prompt or many."""
+    given = plain(prompts)
+    if isinstance(given, str | Request):
+        given = [given]
+    elif not isinstance(given, Iterable) or isinstance(given, Mapping | bytes):
+        raise PromptError(
+            f"A prompt is text, token ids, a list of messages or a Request, not {quote(given)}."
+        )
+    items = [plain(item) for item in given]
+    if items and isinstance(items[0], Number | Mapping):
+        items = [items]
+    return [item if isinstance(item, Request) else Request(item) for item in items]

@@ -1,0 +1,111 @@
+"""`StopMatcher`: where a sequence ends, and what its text is."""
+
+import codecs
+from collections.abc import Iterable
+from itertools import compress
+
+from endstop.contract.completion import FinishReason
+from endstop.contract.errors import PromptError
+from endstop.contract.params import ParamsLike, as_params
+from endstop.contract.stop_automaton import stop_automaton
+from endstop.contract.values import plain
+from endstop.contract.vocabulary import Vocabulary
+
+
+class StopMatcher:
+    """Reads one sequence's tokens, however they are grouped, and decides where it ends."""
+
+    def __init__(self, checkpoint: Vocabulary, params: ParamsLike = None) -> None:
+        params = as_params(params)
+        self.token_ids: list[int] = []
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: str | int | None = None
+        self.cut_bytes = 0  # how many of the tokens' last bytes are a stop, or lie past one
+
+        self._vocabulary = checkpoint
+        self._plain_texts = checkpoint.plain_texts
+        self._ending_ids = checkpoint.ending_ids(params)
+        self._hidden_ids = checkpoint.special_token_ids if params.skip_special_tokens else ()
+        self._min_tokens = params.min_tokens
+        self._max_tokens = params.max_tokens
+        self._shows_stop = params.include_stop_str_in_output
+        self._automaton = stop_automaton(params.stop)
+        self._first_characters = frozenset(stop[0] for stop in params.stop)
+
+        self._state = 0
+        self._held = b""  # bytes that may begin a stop
+        self._held_shown = b""  # for each held byte, 0 if it belongs to a hidden token
+        self._unfinished = b""  # the start of a character
+        self._released: list[str] = []
+
+    @property
+    def text(self) -> str:
+        """The text released so far. Once the sequence has ended, all of it."""
+        return "".join(self._released)
+
+    def feed(self, token_ids: Iterable[int]) -> str:
+        """Take the next tokens and return the text to release. Tokens past the end are dropped."""
+        released = ""
+        for token in token_ids if type(token_ids) is list else plain(token_ids):
+            if self.finish_reason:
+                break
+            text = self._plain_texts.get(token)
+            if (
+                text is None
+                or self._state
+                or self._unfinished
+                or token in self._ending_ids
+                or not self._first_characters.isdisjoint(text)
+            ):
+                text = self._take(token)
+            else:
+                self.token_ids.append(token)
+            if len(self.token_ids) == self._max_tokens and not self.finish_reason:
+                text += self._end("length")
+            released += text
+        self._released.append(released)
+        return released
+
+    def abort(self) -> str:
+        """End the sequence here, unless it has ended, and return the text that was held."""
+        released = "" if self.finish_reason else self._end("abort")
+        self._released.append(released)
+        return released
+
+    def _take(self, token: int) -> str:
+        if not 0 <= token < self._vocabulary.vocab_size:
+            raise PromptError(
+                f"Token id {token} is outside the vocabulary of {self._vocabulary.vocab_size:,}."
+            )
+        self.token_ids.append(token)
+        data = self._vocabulary.token_bytes[token]
+        self._held += data
+        self._held_shown += (b"\0" if token in self._hidden_ids else b"\1") * len(data)
+        if token in self._ending_ids:
+            self.cut_bytes = len(data)
+            return self._end("stop", token, drop=0 if self._shows_stop else len(data))
+
+        automaton, state = self._automaton, self._state
+        may_stop = len(self.token_ids) > self._min_tokens
+        for seen, byte in enumerate(data, 1):
+            state = automaton.step(state, byte)
+            if may_stop and (stop := automaton.match[state]):
+                self.cut_bytes = len(data) - seen + (0 if self._shows_stop else len(stop.encode()))
+                return self._end("stop", stop, drop=self.cut_bytes)
+        self._state = state
+        return self._release(keep=0 if self._shows_stop else automaton.undecided[state])
+
+    def _end(self, reason: FinishReason, stop: str | int | None = None, drop: int = 0) -> str:
+        self.finish_reason, self.stop_reason = reason, stop
+        return self._release(keep=drop, final=True)
+
+    def _release(self, keep: int, final: bool = False) -> str:
+        count = len(self._held) - keep
+        data, self._held = self._held[:count], self._held[count:]
+        shown, self._held_shown = self._held_shown[:count], self._held_shown[count:]
+        if 0 in shown:
+            data = bytes(compress(data, shown))
+        data = self._unfinished + data
+        text, used = codecs.utf_8_decode(data, "replace", final)
+        self._unfinished = data[used:]
+        return text

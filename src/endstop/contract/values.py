@@ -1,0 +1,128 @@
+"""The kinds of value that settings take, and the ordinary ways to write each."""
+
+import json
+from collections.abc import Iterable, Mapping, Set
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from endstop.contract import limits
+from endstop.contract.schema import check_size
+
+
+def plain(value: Any) -> Any:
+    """Turn NumPy and torch scalars and arrays into Python's own."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _number(value: Any) -> Any:
+    value = plain(value)
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _one_or_many(value: Any) -> Any:
+    value = plain(value)
+    if isinstance(value, Set):
+        return sorted(value, key=str)
+    many = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+    return value if many else [value]
+
+
+def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(dict.fromkeys(values))
+
+
+def _byte_length(text: str) -> int:
+    try:
+        return len(text.encode())
+    except UnicodeEncodeError:
+        raise ValueError("holds a lone surrogate, which is not text") from None
+
+
+def _stop_strings(stops: tuple[str, ...]) -> tuple[str, ...]:
+    if len(stops) > limits.MAX_STOP_STRINGS:
+        raise ValueError(f"has {len(stops):,} strings; the limit is {limits.MAX_STOP_STRINGS}")
+    if "" in stops:
+        raise ValueError("may not hold an empty string")
+    if any(_byte_length(stop) > limits.MAX_STOP_STRING_BYTES for stop in stops):
+        raise ValueError(f"has a string over the limit of {limits.MAX_STOP_STRING_BYTES:,} bytes")
+    return stops
+
+
+def _stop_token_ids(ids: tuple[int, ...]) -> tuple[int, ...]:
+    if len(ids) > limits.MAX_STOP_TOKEN_IDS:
+        raise ValueError(f"has {len(ids):,} ids; the limit is {limits.MAX_STOP_TOKEN_IDS:,}")
+    return ids
+
+
+def _bad_words(words: tuple[str, ...]) -> tuple[str, ...]:
+    if not all(_byte_length(word.strip()) for word in words):
+        raise ValueError("may not hold an empty or blank word")
+    return words
+
+
+def _grammar_source(source: str) -> str:
+    if _byte_length(source) > limits.MAX_GRAMMAR_BYTES:
+        raise ValueError("is over the limit of 1 MiB")
+    return source
+
+
+def _choices(choices: tuple[str, ...]) -> tuple[str, ...]:
+    if not choices:
+        raise ValueError("needs at least one option")
+    _grammar_source("|".join(choices))
+    return choices
+
+
+def _schema(schema: Any) -> Any:
+    if hasattr(schema, "model_json_schema"):
+        schema = schema.model_json_schema()
+    elif isinstance(schema, str):
+        try:
+            schema = json.loads(_grammar_source(schema))
+        except json.JSONDecodeError as error:
+            raise ValueError(f"is not JSON: {error}") from None
+        except RecursionError:
+            raise ValueError(f"nests deeper than the limit of {limits.MAX_SCHEMA_DEPTH}") from None
+    if schema is True:
+        return {}
+    check_size(schema)
+    try:
+        # The round trip copies it, so that a later edit by the caller changes nothing.
+        return json.loads(_grammar_source(json.dumps(schema, ensure_ascii=False, allow_nan=False)))
+    except TypeError as error:
+        raise ValueError(f"is not JSON: {error}") from None
+
+
+def _clamped_bias(bias: float) -> float:
+    return min(limits.MAX_LOGIT_BIAS, max(-limits.MAX_LOGIT_BIAS, bias))
+
+
+def _logprobs_mode(mode: Any) -> Any:
+    return mode.removesuffix("_logprobs") if isinstance(mode, str) else mode  # vLLM's spelling
+
+
+LogprobsMode = Literal["raw", "tempered", "processed"]
+
+Integer = Annotated[int, BeforeValidator(_number)]
+Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
+Switch = Annotated[bool, BeforeValidator(plain)]
+TokenId = Annotated[int, Field(ge=0), BeforeValidator(_number)]
+LogprobCount = Annotated[int, Field(ge=0, le=limits.MAX_LOGPROBS), BeforeValidator(_number)]
+Mode = Annotated[LogprobsMode, BeforeValidator(_logprobs_mode)]
+LogitBias = dict[TokenId, Annotated[Real, AfterValidator(_clamped_bias)]]
+GrammarSource = Annotated[str, AfterValidator(_grammar_source)]
+JsonSchema = Annotated[dict[str, Any], BeforeValidator(_schema)]
+
+_Texts = Annotated[tuple[str, ...], BeforeValidator(_one_or_many), AfterValidator(_distinct)]
+StopStrings = Annotated[_Texts, AfterValidator(_stop_strings)]
+BadWords = Annotated[_Texts, AfterValidator(_bad_words)]
+Choices = Annotated[tuple[str, ...], AfterValidator(_distinct), AfterValidator(_choices)]
+StopTokenIds = Annotated[
+    tuple[TokenId, ...],
+    BeforeValidator(_one_or_many),
+    AfterValidator(_distinct),
+    AfterValidator(_stop_token_ids),
+]

@@ -1,0 +1,49 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from endstop import LLM, Checkpoint
+from tests.support import models
+
+pytest_plugins = ["tests.support.command"]
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def smol_checkpoint():
+    return Checkpoint.load(models.SMOL)
+
+
+@pytest.fixture(scope="session")
+def smol(smol_checkpoint):
+    with LLM(smol_checkpoint) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A random Llama with one token for each byte."""
+    return models.save_tiny(tmp_path_factory.mktemp("tiny"), "llama")
+
+
+@pytest.fixture(scope="session")
+def byte_checkpoint(tiny_folder):
+    return Checkpoint.load(tiny_folder)
+
+
+@pytest.fixture(scope="session")
+def tiny(byte_checkpoint):
+    with LLM(byte_checkpoint) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="session")
+def eos_zero_folder(tmp_path_factory):
+    return models.smol_with_eos_zero(tmp_path_factory.mktemp("eos-zero"))
