@@ -1,0 +1,49 @@
+"""One meaning for LLM sampling and stopping on every inference engine."""
+
+from endstop.async_llm import AsyncLLM
+from endstop.checkpoint import Checkpoint
+from endstop.config import Config, load_config
+from endstop.contract.completion import Completion, Delta
+from endstop.contract.errors import (
+    ApproximateWarning,
+    CheckpointError,
+    ConfigError,
+    ContextLengthError,
+    EndstopError,
+    EngineError,
+    GenerationError,
+    PromptError,
+    RefusedError,
+    SamplingError,
+    SettingError,
+)
+from endstop.contract.params import SamplingParams
+from endstop.contract.request import Request
+from endstop.contract.stop_matcher import StopMatcher
+from endstop.llm import LLM
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "ApproximateWarning",
+    "AsyncLLM",
+    "Checkpoint",
+    "CheckpointError",
+    "Completion",
+    "Config",
+    "ConfigError",
+    "ContextLengthError",
+    "Delta",
+    "EndstopError",
+    "EngineError",
+    "GenerationError",
+    "PromptError",
+    "RefusedError",
+    "Request",
+    "SamplingError",
+    "SamplingParams",
+    "SettingError",
+    "StopMatcher",
+    "load_config",
+]

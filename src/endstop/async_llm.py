@@ -1,0 +1,233 @@
+"""`AsyncLLM`: the contract on any backend, for asyncio."""
+
+import asyncio
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal, Self, overload
+
+from endstop.backends.driver import Driver
+from endstop.backends.protocol import Backend
+from endstop.backends.record import Record
+from endstop.backends.registry import open_backend
+from endstop.backends.samples import make_sample, split_samples
+from endstop.call import AsyncStream, Call, Result
+from endstop.checkpoint import Checkpoint
+from endstop.config import load_config
+from endstop.contract import layers
+from endstop.contract.completion import Completion
+from endstop.contract.errors import EndstopError, EngineError, GenerationError, SettingError
+from endstop.contract.params import ParamsLike, SamplingParams, as_params
+from endstop.contract.request import Prompts, Request, as_requests
+from endstop.contract.seeds import row_seed
+
+ModelLike = str | os.PathLike[str] | Checkpoint
+_Records = Callable[[], Iterator[Record | EndstopError]]
+
+
+class AsyncLLM:
+    """A model on a backend. `params` is the farthest layer of settings.
+
+    `options` go to the backend; docs/api.md lists them.
+    """
+
+    def __init__(
+        self,
+        model: ModelLike,
+        backend: str | Backend = "local",
+        url: str | None = None,
+        params: ParamsLike = None,
+        strict: bool = False,
+        checkpoint_defaults: bool = False,
+        *,
+        max_model_len: int | None = None,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        chat_template: str | None = None,
+        **options: Any,
+    ) -> None:
+        self.params = as_params(params)
+        if max_model_len is not None and (type(max_model_len) is not int or max_model_len < 2):
+            raise SettingError(f"max_model_len should be 2 or more, not {max_model_len!r}.")
+        if not isinstance(model, Checkpoint):
+            model = Checkpoint.load(
+                model,
+                revision=revision,
+                trust_remote_code=trust_remote_code,
+                chat_template=chat_template,
+            )
+        self.checkpoint = model
+        self._layers = [model.sampling_defaults] if checkpoint_defaults else []
+        self._layers.append(self.params)
+        if isinstance(backend, str):
+            backend = open_backend(backend, model, url, max_model_len, options)
+        self.backend = backend
+        self._driver = Driver(backend, model, strict)
+        self._arrivals = 0
+        self._calls: dict[Call, asyncio.Future[list[Result]]] = {}
+        self._start_lock = asyncio.Lock()
+        self._started = self._closed = False
+
+    @classmethod
+    def from_config(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
+        """Build from a config file. `overrides` replace its model, backend and other arguments."""
+        return cls(**load_config(path).llm_arguments(**overrides))
+
+    @overload
+    async def generate(
+        self,
+        prompts: Prompts,
+        params: ParamsLike = None,
+        *,
+        return_exceptions: Literal[False] = False,
+        **settings: Any,
+    ) -> list[Completion]: ...
+
+    @overload
+    async def generate(
+        self,
+        prompts: Prompts,
+        params: ParamsLike = None,
+        *,
+        return_exceptions: bool,
+        **settings: Any,
+    ) -> list[Result]: ...
+
+    async def generate(
+        self,
+        prompts: Prompts,
+        params: ParamsLike = None,
+        *,
+        return_exceptions: bool = False,
+        **settings: Any,
+    ) -> list[Completion] | list[Result]:
+        """Every sample of every prompt, in prompt order and then by `index`.
+
+        If some requests fail, the rest finish and a `GenerationError` holds them all. With
+        `return_exceptions`, each failed sample's error stands in its place instead.
+        """
+        requests, call_params = as_requests(prompts), as_params(params, **settings)
+        call = Call(self._driver, streamed=False)
+        results = await self._run(call, self._admit(requests, call_params))
+        if return_exceptions or all(isinstance(result, Completion) for result in results):
+            return results
+        owners = (i for i, each in enumerate(requests) for _ in range(self._n(call_params, each)))
+        failures = zip(owners, results, strict=True)
+        raise GenerationError({i: e for i, e in failures if isinstance(e, EndstopError)}, results)
+
+    def stream(self, prompts: Prompts, params: ParamsLike = None, **settings: Any) -> AsyncStream:
+        """The deltas of every sample, as they come."""
+        records = self._admit(as_requests(prompts), as_params(params, **settings))
+        call = Call(self._driver, streamed=True)
+        return AsyncStream(call, partial(self._run, call, records))
+
+    async def resume(self, completion: Completion, params: ParamsLike = None) -> Completion:
+        """Carry an aborted completion on to its end.
+
+        `params` is needed only for a completion rebuilt from stored fields: give the settings
+        of the call and the request that made it.
+        """
+        if completion.finish_reason != "abort":
+            raise SettingError(
+                f"Only an aborted completion can be resumed; this one ended as "
+                f"{completion.finish_reason!r}."
+            )
+        call = Call(self._driver, streamed=False)
+        [result] = await self._run(call, partial(self._restored, completion, params))
+        if isinstance(result, EndstopError):
+            raise result
+        return result
+
+    async def abort(self) -> None:
+        """End everything in flight. Each sample comes back as `abort`, with its tokens."""
+        for call in self._calls:
+            call.abort()
+        if self._calls:
+            await asyncio.wait(self._calls.values())
+
+    async def start(self) -> None:
+        """Reach the engine now. Otherwise the first request does."""
+        if self._closed:
+            raise EngineError("This LLM is closed.")
+        if not self._started:
+            async with self._start_lock:
+                if not self._started:
+                    await self.backend.start()
+                    self._started = True
+
+    async def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            await self.abort()
+            await self.backend.close()
+
+    aclose = close
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.start()
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def _run(self, call: Call, records: _Records) -> list[Result]:
+        await self.start()
+        self._calls[call] = running = asyncio.gather(*map(call.run, records()))
+        try:
+            return await running
+        finally:
+            del self._calls[call]
+
+    def _admit(self, requests: list[Request], call_params: SamplingParams) -> _Records:
+        """Number the requests now. Their records wait for the backend's context length."""
+        first_arrival = self._arrivals
+        self._arrivals += len(requests)
+
+        def records() -> Iterator[Record | EndstopError]:
+            for row, request in enumerate(requests):
+                seed = request.params.seed
+                if seed is None and call_params.seed is not None:
+                    seed = row_seed(call_params.seed, row)
+                elif seed is None and self.params.seed is not None:
+                    seed = row_seed(self.params.seed, first_arrival + row)
+                try:
+                    yield from self._records(request, call_params, row, seed)
+                except EndstopError as error:
+                    yield from [error] * self._n(call_params, request)
+
+        return records
+
+    def _records(
+        self, request: Request, call_params: SamplingParams, row: int, seed: int | None
+    ) -> list[Record]:
+        params = layers.resolve(*self._layers, call_params, request.params)
+        prompt = self.checkpoint.render(request)
+        whole = make_sample(self.checkpoint, self.backend.context_length, prompt, params)
+        samples = split_samples(whole, row, seed, self.backend.replays_seeds)
+        return [Record(self.checkpoint, sample) for sample in samples]
+
+    def _restored(self, completion: Completion, params: ParamsLike) -> Iterator[Record]:
+        if params is not None:
+            own = SamplingParams(n=1, seed=completion.seed)
+            resolved = layers.resolve(*self._layers, as_params(params), own)
+        elif completion.params is not None:
+            resolved = completion.params
+        else:
+            raise SettingError("This completion does not hold its settings. Give them as params.")
+        prompt = self.checkpoint.render(completion.prompt_token_ids)
+        whole = make_sample(self.checkpoint, self.backend.context_length, prompt, resolved)
+        [sample] = split_samples(
+            whole, completion.request_index, resolved.seed, self.backend.replays_seeds
+        )
+        record = Record(self.checkpoint, replace(sample, index=completion.index))
+        record.restore(completion)
+        yield record
+
+    def _n(self, call_params: SamplingParams, request: Request) -> int:
+        nearest_first = (request.params, call_params, self.params)
+        return next((layer.n for layer in nearest_first if "n" in layer.model_fields_set), 1)

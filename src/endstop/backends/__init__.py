@@ -1,0 +1,1 @@
+"""Engines behind one protocol, and the driver that holds them to the contract."""

@@ -1,0 +1,119 @@
+"""The record of one sample: chunks go in, and deltas and a completion come out."""
+
+from dataclasses import replace
+from typing import Any
+
+from endstop.backends.protocol import Job
+from endstop.contract.completion import Completion, Delta, TopLogprobs
+from endstop.contract.errors import EngineError
+from endstop.contract.sample import Chunk, Sample
+from endstop.contract.stop_matcher import StopMatcher
+from endstop.contract.vocabulary import Vocabulary
+
+
+class Record:
+    def __init__(self, vocabulary: Vocabulary, sample: Sample) -> None:
+        self.sample = sample
+        self.matcher = StopMatcher(vocabulary, sample.params)
+        self.seed = sample.params.seed
+        self.approximate: list[str] = []
+        self._vocab_size = vocabulary.vocab_size
+        self._logprobs: list[float] = []
+        self._top_logprobs: list[TopLogprobs] = []
+        self._prompt_logprobs: list[float] | None = None
+        self._prompt_top_logprobs: list[TopLogprobs] | None = None
+        self._extra: dict[str, Any] = {}
+
+    def restore(self, aborted: Completion) -> None:
+        """Stand where an aborted completion stood before it ended."""
+        self.approximate = list(aborted.approximate)
+        self.add(
+            Chunk(
+                aborted.token_ids,
+                aborted.logprobs,
+                aborted.top_logprobs,
+                aborted.prompt_logprobs,
+                aborted.prompt_top_logprobs,
+                aborted.extra,
+            )
+        )
+
+    def remainder(self) -> Sample:
+        """The sample, with what is recorded as its output so far."""
+        if not self.matcher.token_ids:
+            return self.sample
+        return replace(self.sample, output_token_ids=tuple(self.matcher.token_ids))
+
+    def add(self, chunk: Chunk) -> Delta:
+        """Keep the chunk's tokens up to the end of the sequence."""
+        params, before = self.sample.params, len(self.matcher.token_ids)
+        self._check(chunk)
+        text = self.matcher.feed(chunk.token_ids)
+        kept = len(self.matcher.token_ids) - before
+        if params.logprobs is not None:
+            self._logprobs += (chunk.logprobs or [])[:kept]
+        if params.logprobs:
+            self._top_logprobs += (chunk.top_logprobs or [])[:kept]
+        if self._prompt_logprobs is None and params.prompt_logprobs is not None:
+            self._prompt_logprobs = chunk.prompt_logprobs
+            self._prompt_top_logprobs = (
+                chunk.prompt_top_logprobs if params.prompt_logprobs else None
+            )
+        self._extra |= chunk.extra
+        return self._delta(text, before)
+
+    def abort(self) -> Delta:
+        return self._delta(self.matcher.abort(), len(self.matcher.token_ids))
+
+    def completion(self, job: Job | None) -> Completion:
+        sample, matcher = self.sample, self.matcher
+        assert matcher.finish_reason is not None
+        complete = False if sample.params.constraint else None
+        if job and job.grammar:
+            complete = job.grammar.is_satisfied_by(matcher.token_ids, matcher.cut_bytes)
+        whole = self._delta(matcher.text, 0)
+        return Completion(
+            text=whole.text,
+            finish_reason=matcher.finish_reason,
+            stop_reason=matcher.stop_reason,
+            token_ids=whole.token_ids,
+            logprobs=whole.logprobs,
+            top_logprobs=whole.top_logprobs,
+            logprobs_mode=sample.params.logprobs_mode,
+            prompt_token_ids=list(sample.prompt_token_ids),
+            prompt_logprobs=self._prompt_logprobs,
+            prompt_top_logprobs=self._prompt_top_logprobs,
+            request_index=sample.request_index,
+            index=sample.index,
+            seed=self.seed,
+            grammar_complete=complete,
+            approximate=self.approximate,
+            extra=self._extra,
+            params=sample.params,
+        )
+
+    def _delta(self, text: str, start: int) -> Delta:
+        params = self.sample.params
+        return Delta(
+            text=text,
+            token_ids=self.matcher.token_ids[start:],
+            logprobs=None if params.logprobs is None else self._logprobs[start:],
+            top_logprobs=self._top_logprobs[start:] if params.logprobs else None,
+            request_index=self.sample.request_index,
+            index=self.sample.index,
+        )
+
+    def _check(self, chunk: Chunk) -> None:
+        count, asked = len(chunk.token_ids), self.sample.params.logprobs
+        if asked is not None and len(chunk.logprobs or ()) != count:
+            raise EngineError(
+                f"The engine gave {len(chunk.logprobs or ())} logprobs for {count} ids."
+            )
+        if asked and len(chunk.top_logprobs or ()) != count:
+            raise EngineError("The engine did not give top logprobs for each token.")
+        for token in chunk.token_ids:
+            if not 0 <= token < self._vocab_size:
+                raise EngineError(
+                    f"The engine gave token id {token}, which this checkpoint lacks. "
+                    "Is it serving another model?"
+                )

@@ -1,0 +1,102 @@
+"""The samples of one call, running at once, and the stream of their deltas."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import Self
+
+from endstop.backends.driver import Driver
+from endstop.backends.record import Record
+from endstop.contract.completion import Completion, Delta
+from endstop.contract.errors import EndstopError
+
+Result = Completion | EndstopError
+
+
+class Call:
+    """Runs records through the driver. `abort` ends them all and keeps their tokens."""
+
+    def __init__(self, driver: Driver, streamed: bool) -> None:
+        self.deltas: asyncio.Queue[Delta | EndstopError | None] = asyncio.Queue()
+        self._driver = driver
+        self._streamed = streamed
+        self._aborted = False
+        self._running: set[asyncio.Task[object]] = set()
+
+    async def run(self, record: Record | EndstopError) -> Result:
+        if isinstance(record, EndstopError):
+            return self._failed(record)
+        task = asyncio.current_task()
+        assert task is not None
+        self._running.add(task)
+        try:
+            sink = self.deltas.put_nowait if self._streamed else None
+            return await self._driver.run(record, sink, lambda: self._aborted)
+        except EndstopError as error:
+            return self._failed(error)
+        finally:
+            self._running.discard(task)
+
+    def abort(self) -> None:
+        if not self._aborted:
+            self._aborted = True
+            for task in self._running:
+                task.cancel()
+
+    def _failed(self, error: EndstopError) -> EndstopError:
+        if self._streamed:
+            self.deltas.put_nowait(error)
+        return error
+
+
+class AsyncStream:
+    """Yields `Delta`s as they come. Dropping or closing it aborts what is still running.
+
+    If a sample fails, the others finish and then its error is raised.
+    """
+
+    def __init__(self, call: Call, run: Callable[[], Awaitable[list[Result]]]) -> None:
+        self._call = call
+        self._run = run
+        self._task: asyncio.Future[list[Result]] | None = None
+        self._error: EndstopError | None = None
+
+    def abort(self) -> None:
+        """End every sample now. The deltas that remain include each one's `abort` completion."""
+        self._call.abort()
+
+    async def aclose(self) -> list[Completion]:
+        """Abort what is still running, and return each sample's completion."""
+        self.abort()
+        return [each for each in await self._started() if isinstance(each, Completion)]
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Delta:
+        task, deltas = self._started(), self._call.deltas
+        while not (task.done() and deltas.empty()):
+            item = await deltas.get()
+            if isinstance(item, Delta):
+                return item
+            self._error = self._error or item
+        task.result()
+        raise self._error or StopAsyncIteration
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    def __del__(self) -> None:
+        if self._task is not None and not self._task.done():
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._task.get_loop().call_soon_threadsafe(self._call.abort)
+
+    def _started(self) -> "asyncio.Future[list[Result]]":
+        if self._task is None:
+            deltas = self._call.deltas  # the callback must not keep `self` alive
+            self._task = asyncio.ensure_future(self._run())
+            self._task.add_done_callback(lambda _: deltas.put_nowait(None))
+        return self._task

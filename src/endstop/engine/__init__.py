@@ -1,0 +1,1 @@
+"""The embedded engine. Needs torch."""

@@ -1,0 +1,50 @@
+"""Loading a checkpoint's weights."""
+
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from endstop.checkpoint import Checkpoint
+from endstop.contract.errors import CheckpointError, SettingError
+from endstop.engine.options import EngineOptions
+
+Model = Any  # a transformers causal LM
+
+
+def load_model(checkpoint: Checkpoint, options: EngineOptions) -> Model:
+    device = _device(options.device)
+    dtype = "float32" if options.dtype == "auto" and device.type == "cpu" else options.dtype
+    source = {"revision": checkpoint.revision, "trust_remote_code": checkpoint.trust_remote_code}
+    try:
+        config = AutoConfig.from_pretrained(checkpoint.model, **source)
+        if config.is_encoder_decoder:
+            raise ValueError("it is an encoder-decoder model, and the engine runs causal LMs")
+        # transformers' SDPA path drops the cap without a word.
+        capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+        model, report = AutoModelForCausalLM.from_pretrained(
+            checkpoint.model,
+            dtype=dtype,
+            attn_implementation="eager" if capped else None,
+            output_loading_info=True,
+            **source,
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise ValueError(f"it lacks {len(missing)} weights, such as {missing[0]}")
+        return model.to(device).eval().requires_grad_(False)
+    except Exception as error:
+        raise CheckpointError(f"Cannot load the model {checkpoint.model}: {error}") from error
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise SettingError(f"device should be auto, cpu, cuda or cuda:N, not {name!r}.")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise SettingError(f"device is {name!r}, but torch sees no such GPU.")
+    return device

@@ -1,0 +1,22 @@
+"""The embedded engine's options."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt
+
+
+def _torch_name(value: Any) -> str:
+    return str(value).removeprefix("torch.")
+
+
+class EngineOptions(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    device: Annotated[str, BeforeValidator(str)] = "auto"
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_torch_name)
+    ] = "auto"
+    runner: Literal["auto", "packed", "native"] = "auto"
+    kv_cache_bytes: PositiveInt | None = None
+    max_batch_tokens: PositiveInt = 512
+    max_sequences: PositiveInt = 256

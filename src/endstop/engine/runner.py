@@ -1,0 +1,22 @@
+"""What the engine asks of a model runner."""
+
+from typing import Protocol
+
+import torch
+
+from endstop.engine.sequence import Spans
+
+
+class Runner(Protocol):
+    name: str
+    splits_prompts: bool  # whether a prompt may be computed over several steps
+
+    @property
+    def bytes_per_token(self) -> int:
+        """The size of one token's cache. Known after a first run."""
+
+    def reserve(self, page_count: int) -> None:
+        """Make room for this many pages, and forget what the cache held."""
+
+    def run(self, spans: Spans) -> torch.Tensor:
+        """Extend each sequence's cache, and return the wanted logits: [rows, vocabulary]."""

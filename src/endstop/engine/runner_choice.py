@@ -1,0 +1,115 @@
+"""Chooses the fastest runner that provably computes what the model's plain forward does.
+
+A model's own claim to support custom attention is not enough: several that make it come out
+silently wrong. So the config is read, the attention calls are counted, and the logits compared.
+"""
+
+import logging
+from typing import Any, get_args
+
+import torch
+
+from endstop.contract.errors import CheckpointError, RefusedError
+from endstop.engine.model import Model
+from endstop.engine.native_runner import CacheUse, NativeRunner
+from endstop.engine.packed_runner import ATTENTION_NAME, NotPackableError, PackedRunner
+from endstop.engine.runner import Runner
+from endstop.engine.sequence import Span, Tokens
+
+_log = logging.getLogger("endstop")
+
+# Their angles depend on the position alone. "dynamic" changes only past the context length.
+_FIXED_ROPE_TYPES = {"default", "linear", "dynamic", "yarn", "llama3", "proportional"}
+_TRIAL_TOKENS = 9
+
+
+def choose_runner(model: Model, wanted: str) -> Runner:
+    trial = _Trial(model)
+    if wanted != "native":
+        own_attention = model.config._attn_implementation
+        try:
+            return _packed_runner(model, trial)
+        except Exception as error:  # a model that was not written for this can raise anything
+            if wanted == "packed":
+                raise RefusedError(
+                    f"runner='packed' cannot run this model: {error}. Leave runner at 'auto'."
+                ) from error
+            _log.info("Using the native runner: %s", error)
+            if model.config._attn_implementation != own_attention:
+                model.set_attn_implementation(own_attention)
+    return _native_runner(model, trial)
+
+
+def _packed_runner(model: Model, trial: "_Trial") -> PackedRunner:
+    windows = _declared_windows(model.config.get_text_config())
+    if not model._can_set_attn_implementation():
+        raise NotPackableError("its attention cannot be replaced")
+    model.set_attn_implementation(ATTENTION_NAME)
+    runner = PackedRunner(model)
+    matches = trial.passes(runner)
+    if runner.windows != windows:
+        raise NotPackableError("its attention calls do not match the layers in its config")
+    if not matches:
+        raise NotPackableError("its packed logits differ from a plain forward's")
+    return runner
+
+
+def _declared_windows(config: Any) -> list[int | None]:
+    """Each layer's window. Refuses what a short trial would not show."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    for each in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        if each.get("rope_type", "default") not in _FIXED_ROPE_TYPES:
+            raise NotPackableError(f"its RoPE type is {each['rope_type']}")
+    if getattr(config, "attn_temperature_tuning", False):
+        raise NotPackableError("it scales queries by their place in the batch")
+    window = getattr(config, "sliding_window", None) or None
+    by_type = {"full_attention": None, "sliding_attention": window}
+    layer_types = getattr(config, "layer_types", None)
+    if not layer_types:
+        return [window] * int(config.num_hidden_layers)
+    if others := set(layer_types) - by_type.keys():
+        raise NotPackableError(f"it has {', '.join(sorted(others))} layers")
+    return [by_type[layer_type] for layer_type in layer_types]
+
+
+def _native_runner(model: Model, trial: "_Trial") -> NativeRunner:
+    problem = ""
+    for cache_use in get_args(CacheUse):
+        try:
+            runner = NativeRunner(model, cache_use)
+            if trial.passes(runner):
+                return runner
+            problem = "a token's logits depend on later tokens, so it is not a causal LM"
+        except Exception as error:
+            problem = str(error)
+        _log.info("Extending the cache by %s fails: %s", cache_use, problem)
+    raise CheckpointError(f"The engine cannot run this model: {problem}")
+
+
+class _Trial:
+    """Two short sequences, with the logits that a plain forward gives them."""
+
+    def __init__(self, model: Model) -> None:
+        vocab_size = model.get_input_embeddings().weight.shape[0]
+        generator = torch.Generator().manual_seed(0)
+        token_ids = torch.randint(vocab_size, (2, _TRIAL_TOKENS), generator=generator)
+        self._token_ids = token_ids.tolist()
+        self._expected = torch.cat(
+            [model(row[None].to(model.device), use_cache=False).logits for row in token_ids]
+        ).float()
+        self._tolerance = 1e-3 if model.dtype == torch.float32 else 0.1
+
+    def passes(self, runner: Runner) -> bool:
+        runner.reserve(len(self._token_ids))
+        sequences = [Tokens(token_ids) for token_ids in self._token_ids]
+        for page, sequence in enumerate(sequences):
+            sequence.pages = [page]
+        stops = [4, 7, 8, _TRIAL_TOKENS] if runner.splits_prompts else [7, 8, _TRIAL_TOKENS]
+        parts = []
+        for start, stop in zip([0, *stops], stops, strict=False):
+            logits = runner.run([Span(sequence, start, stop, start) for sequence in sequences])
+            parts.append(logits.reshape(len(sequences), stop - start, -1))
+        expected = self._expected.nan_to_num(0, 0, 0)
+        error = torch.cat(parts, dim=1).float().nan_to_num(0, 0, 0) - expected
+        spread = expected - expected.mean(-1, keepdim=True)
+        return bool(error.norm() <= self._tolerance * spread.norm() + 1e-6)

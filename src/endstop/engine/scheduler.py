@@ -1,0 +1,77 @@
+"""Chooses which tokens each step computes. It does no tensor work."""
+
+from collections import OrderedDict
+
+from endstop.engine.pages import PagePool
+from endstop.engine.sequence import Sequence, Span
+
+
+class Scheduler:
+    """First come, first served. When pages run out, the newest sequence gives its pages up."""
+
+    def __init__(
+        self, pool: PagePool, max_batch_tokens: int, max_sequences: int, splits_prompts: bool
+    ) -> None:
+        self.preemptions = 0
+        self._pool = pool
+        self._max_batch_tokens = max_batch_tokens
+        self._max_sequences = max_sequences
+        self._splits_prompts = splits_prompts
+        # Ordered sets, so that removing one of 100,000 is quick.
+        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self._running: OrderedDict[Sequence, None] = OrderedDict()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def add(self, sequence: Sequence) -> None:
+        self._waiting[sequence] = None
+
+    def remove(self, sequence: Sequence) -> None:
+        self._waiting.pop(sequence, None)
+        self._running.pop(sequence, None)
+        self._pool.release(sequence)
+
+    def schedule(self) -> list[Span[Sequence]]:
+        spans: list[Span[Sequence]] = []
+        budget, preemptions = self._max_batch_tokens, self.preemptions
+        for sequence in list(self._running):
+            if budget > 0 and self._make_room(sequence):
+                spans.append(self._span(sequence, budget))
+                budget -= spans[-1].stop - spans[-1].start
+        # After a preemption there is no room, and admitting anyone would only cause another.
+        while budget > 0 and self.preemptions == preemptions and (admitted := self._admit()):
+            spans.append(self._span(admitted, budget))
+            budget -= spans[-1].stop - spans[-1].start
+        return spans
+
+    def _make_room(self, sequence: Sequence) -> bool:
+        while sequence in self._running:
+            if self._pool.can_hold(sequence, len(sequence.token_ids)):
+                self._pool.grow(sequence, len(sequence.token_ids))
+                return True
+            newest, _ = self._running.popitem()
+            self._pool.release(newest)
+            self._waiting[newest] = None
+            self._waiting.move_to_end(newest, last=False)
+            self.preemptions += 1
+        return False
+
+    def _admit(self) -> Sequence | None:
+        sequence = next(iter(self._waiting), None)
+        if (
+            sequence is None
+            or len(self._running) >= self._max_sequences
+            or not self._pool.can_hold(sequence, len(sequence.token_ids))
+        ):
+            return None
+        self._pool.grow(sequence, len(sequence.token_ids))
+        self._running[sequence] = self._waiting.pop(sequence)
+        return sequence
+
+    def _span(self, sequence: Sequence, budget: int) -> Span[Sequence]:
+        start, stop = sequence.computed, len(sequence.token_ids)
+        if self._splits_prompts:
+            stop = min(stop, start + budget)
+        return Span(sequence, start, stop, min(stop, max(start, sequence.first_logit)))

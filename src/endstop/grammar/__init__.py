@@ -1,0 +1,1 @@
+"""Constrained output through XGrammar. Only `compiled` imports it, since it needs torch."""

@@ -1,0 +1,77 @@
+"""Compiles each constraint once, away from the requests that are running."""
+
+import asyncio
+import json
+import threading
+from collections import OrderedDict
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
+
+from endstop.contract.errors import RefusedError
+from endstop.contract.params import SamplingParams
+from endstop.contract.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from endstop.grammar.compiled import Compiler, Grammar
+
+_MAX_CACHED_GRAMMARS = 1024
+_MAX_CACHED_BYTES = 512 << 20
+_MAX_COMPILES_AT_ONCE = 16
+
+_Key = tuple[str, str]
+
+
+class GrammarCache:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._compiler: Compiler | None = None
+        self._compiler_lock = threading.Lock()
+        self._compile_slots = threading.Semaphore(_MAX_COMPILES_AT_ONCE)
+        self._entries: OrderedDict[_Key, Future[Grammar]] = OrderedDict()
+
+    async def get(self, params: SamplingParams) -> "Grammar | None":
+        """The compiled form of the constraint in `params`, if there is one."""
+        setting = params.constraint
+        if setting is None:
+            return None
+        value = getattr(params, setting)
+        key = (setting, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+        future = self._entries.get(key)
+        if future is None:
+            self._evict()
+            future = self._entries[key] = Future()
+            future.set_running_or_notify_cancel()  # one waiter's cancel must not reach the others
+            # XGrammar frees the GIL but cannot be interrupted; a daemon lets Ctrl-C exit anyway.
+            threading.Thread(target=self._compile, args=(key, future), daemon=True).start()
+        self._entries.move_to_end(key)
+        return future.result() if future.done() else await asyncio.wrap_future(future)
+
+    def _compile(self, key: _Key, future: "Future[Grammar]") -> None:
+        try:
+            with self._compile_slots:
+                future.set_result(self._ready_compiler(key[0]).compile(*key))
+        except Exception as error:
+            future.set_exception(error)
+
+    def _ready_compiler(self, setting: str) -> "Compiler":
+        with self._compiler_lock:
+            if self._compiler is None:
+                try:
+                    from endstop.grammar.compiled import Compiler
+                except ImportError as error:
+                    raise RefusedError(
+                        f"{setting} needs XGrammar ({error}). Install Endstop's 'grammar' extra."
+                    ) from None
+                self._compiler = Compiler(self._vocabulary)
+            return self._compiler
+
+    def _evict(self) -> None:
+        size = sum(map(_size_bytes, self._entries.values()))
+        while self._entries and (
+            len(self._entries) >= _MAX_CACHED_GRAMMARS or size > _MAX_CACHED_BYTES
+        ):
+            size -= _size_bytes(self._entries.popitem(last=False)[1])
+
+
+def _size_bytes(future: "Future[Grammar]") -> int:
+    return future.result().size_bytes if future.done() and not future.exception() else 0

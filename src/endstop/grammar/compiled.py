@@ -1,0 +1,126 @@
+"""Compiling a constraint, and following one sequence through it. The only user of XGrammar."""
+
+import json
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import xgrammar
+from numpy.typing import NDArray
+
+from endstop.contract.errors import SamplingError, SettingError
+from endstop.contract.sample import Sample
+from endstop.contract.vocabulary import Vocabulary
+from endstop.grammar.unenforced import unenforced_keywords
+
+MAX_JSON_WHITESPACE = 32  # characters in a row: enough to indent, too few to loop on
+# No text has this byte, so a token spelled with it is allowed only where it is named by id.
+_NOT_TEXT = b"\xff"
+# In a string with a length limit, XGrammar lets in control characters, which JSON forbids.
+_LOOSE_JSON_CHARACTER, _JSON_CHARACTER = r"[^\"\\\r\n]", r"[^\0-\x1f\"\\]"
+_LOG_PREFIX = re.compile(r"^\[[\d:]+\] \S+:\d+: (Check failed: .*? is false: )?")
+
+
+class Compiler:
+    """Compiles constraints for one vocabulary. It may be called from several threads."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        spellings = [
+            _NOT_TEXT if token in vocabulary.special_token_ids else data
+            for token, data in enumerate(vocabulary.token_bytes)
+        ]
+        # The stop set differs by request, so cursors apply it and XGrammar knows none.
+        tokens = xgrammar.TokenizerInfo(spellings, stop_token_ids=[])
+        self._compiler = xgrammar.GrammarCompiler(tokens, max_threads=1, cache_enabled=False)
+
+    def compile(self, setting: str, source: str) -> "Grammar":
+        """`source` is the regex or the EBNF, or the JSON of a schema or of the choices."""
+        try:
+            parsed = _parse(setting, source)
+            unenforced = unenforced_keywords(json.loads(source)) if setting == "json_schema" else []
+            return Grammar(self._compiler.compile_grammar(parsed), self._vocabulary, unenforced)
+        except (RuntimeError, ValueError, TypeError) as error:
+            reason = _LOG_PREFIX.sub("", str(error)).strip()[:500]
+            raise SettingError(f"{setting} cannot be compiled: {reason}") from None
+
+
+def _parse(setting: str, source: str) -> xgrammar.Grammar:
+    if setting == "regex":
+        return xgrammar.Grammar.from_regex(source)
+    if setting == "json_schema":
+        parsed = xgrammar.Grammar.from_json_schema(source, max_whitespace_cnt=MAX_JSON_WHITESPACE)
+        if _LOOSE_JSON_CHARACTER not in (ebnf := str(parsed)):
+            return parsed
+        source = ebnf.replace(_LOOSE_JSON_CHARACTER, _JSON_CHARACTER)
+    if setting == "choice":
+        options = [json.dumps(option, ensure_ascii=False) for option in json.loads(source)]
+        source = "root ::= " + " | ".join(options)
+    return xgrammar.Grammar.from_ebnf(source)
+
+
+class Grammar:
+    """A compiled constraint, shared by every request that has it."""
+
+    def __init__(
+        self, compiled: xgrammar.CompiledGrammar, vocabulary: Vocabulary, unenforced: list[str]
+    ) -> None:
+        self.unenforced_keywords = unenforced
+        self.size_bytes: int = compiled.memory_size_bytes
+        self._compiled = compiled
+        self._vocabulary = vocabulary
+
+    def cursor(self, sample: Sample) -> "GrammarCursor":
+        """A cursor that stands after the sample's output so far."""
+        cursor = GrammarCursor(xgrammar.GrammarMatcher(self._compiled), self._vocabulary, sample)
+        for token in sample.output_token_ids:
+            cursor.consume(token)
+        return cursor
+
+    def is_satisfied_by(self, token_ids: Sequence[int], cut_bytes: int) -> bool:
+        """Whether the tokens, less their last `cut_bytes` bytes, satisfy the grammar."""
+        whole, rest = list(token_ids), b""
+        while cut_bytes > 0:
+            data = self._vocabulary.token_bytes[whole.pop()]
+            rest, cut_bytes = data[: max(0, len(data) - cut_bytes)], cut_bytes - len(data)
+        matcher = xgrammar.GrammarMatcher(self._compiled)
+        accepted = all(map(matcher.accept_token, whole)) and matcher.accept_string(rest)
+        return bool(accepted and matcher.is_completed())
+
+
+class GrammarCursor:
+    """One sequence's place in a grammar, under that sequence's own stop set."""
+
+    def __init__(
+        self, matcher: xgrammar.GrammarMatcher, vocabulary: Vocabulary, sample: Sample
+    ) -> None:
+        self._matcher = matcher
+        self._vocab_size = vocabulary.vocab_size
+        self._stop_set = sorted(sample.stop_set)
+        self._ending_ids = np.array(sorted(sample.ending_ids), dtype=np.int64)
+        self._bitmask = np.empty((1, -(-vocabulary.vocab_size // 32)), dtype=np.int32)
+
+    def allowed(self, may_stop: bool) -> NDArray[np.bool_]:
+        """The tokens that may come next: [vocabulary]. `may_stop` is false within `min_tokens`."""
+        self._matcher.fill_next_token_bitmask(self._bitmask)
+        bits = np.unpackbits(self._bitmask.view(np.uint8), bitorder="little")
+        allowed = bits[: self._vocab_size].view(np.bool_)
+        needed_as_text = self._ending_ids[allowed[self._ending_ids]]
+        allowed[self._ending_ids] = False
+        satisfied = self._matcher.is_completed()
+        if allowed.any():
+            allowed[self._stop_set] = satisfied and may_stop
+        elif satisfied and len(self._ending_ids):
+            allowed[self._ending_ids] = True
+        elif len(needed_as_text):
+            raise SamplingError(
+                f"The grammar can go on only with token id {', '.join(map(str, needed_as_text))}, "
+                "which is in the stop set. Change the grammar or stop_token_ids."
+            )
+        else:
+            raise SamplingError("The grammar allows no next token, and no stop token can end it.")
+        return allowed
+
+    def consume(self, token: int) -> None:
+        if not self._matcher.accept_token(token):
+            raise SamplingError(f"The grammar does not allow token id {token} here.")

@@ -1,0 +1,56 @@
+"""The contract's sampling rules, one row at a time, written to be read."""
+
+import math
+
+import torch
+
+from endstop.contract.errors import SamplingError
+from endstop.contract.params import SamplingParams
+from endstop.sampling.edits import edit_logits
+from endstop.sampling.logprobs import top_logprobs
+from endstop.sampling.noise import gumbel_noise
+from endstop.sampling.row import Draw, Row
+
+
+def sample_row(logits: torch.Tensor, row: Row) -> Draw:
+    """Draw from one row of logits: [vocabulary]."""
+    params = row.params
+    edited = logits.to(torch.float32, copy=True)
+    edit_logits(edited, row)
+    peak = float(edited.max())
+    if peak == -math.inf:
+        raise SamplingError("Every token is banned, so none can be sampled.")
+    if not math.isfinite(peak):
+        raise SamplingError("The logits hold NaN or infinity.")
+
+    # With the peak at 0, no positive temperature overflows.
+    tempered = processed = edited.double() - peak
+    if params.temperature == 0:
+        token = int(edited.argmax())
+    else:
+        tempered = tempered / params.temperature
+        processed = tempered.masked_fill(~_kept(edited, tempered, params), -math.inf)
+        noise = gumbel_noise(row.seed, row.position, len(logits), logits.device)
+        token = int((processed + noise).argmax())
+
+    if params.logprobs is None:
+        return Draw(token)
+    scores = {"raw": logits, "tempered": tempered, "processed": processed}[params.logprobs_mode]
+    logprobs = scores.double().log_softmax(0)
+    top = top_logprobs(logprobs, params.logprobs) if params.logprobs else None
+    return Draw(token, float(logprobs[token]), top)
+
+
+def _kept(logits: torch.Tensor, tempered: torch.Tensor, params: SamplingParams) -> torch.Tensor:
+    """Each filter sets a floor under the logits, so ties with the last token kept are kept."""
+    kept = torch.ones_like(logits, dtype=torch.bool)
+    if params.top_k and params.top_k < len(logits):
+        kept &= logits >= logits.topk(params.top_k).values[-1]
+    if params.top_p < 1:
+        order = logits.argsort(descending=True)
+        mass = (tempered.exp() * kept)[order].cumsum(0)
+        last = order[(mass < params.top_p * mass[-1]).sum()]
+        kept &= logits >= logits[last]
+    if params.min_p:
+        kept &= tempered >= math.log(params.min_p)
+    return kept

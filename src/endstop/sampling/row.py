@@ -1,0 +1,28 @@
+"""What the sampler is told about one row of logits, and what it answers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from endstop.contract.completion import TopLogprobs
+from endstop.contract.params import SamplingParams
+
+
+@dataclass(slots=True)
+class Row:
+    params: SamplingParams  # resolved
+    seed: int = 0
+    position: int = 0  # counts output tokens
+    prompt_token_ids: Sequence[int] = ()
+    output_token_ids: Sequence[int] = ()
+    banned: Sequence[int] = ()
+    allowed: NDArray[np.bool_] | None = None  # [vocabulary]; ids past its end are banned
+
+
+@dataclass(slots=True)
+class Draw:
+    token_id: int
+    logprob: float | None = None
+    top_logprobs: TopLogprobs | None = None

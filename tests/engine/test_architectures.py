@@ -1,0 +1,50 @@
+import random
+
+import pytest
+
+from endstop import LLM, CheckpointError, RefusedError
+from tests.support import models
+
+
+@pytest.mark.parametrize("architecture", [*models.PACKED, *models.NATIVE])
+def test_matches_a_plain_forward(architecture, tmp_path):
+    models.save_tiny(tmp_path, architecture)
+    rng = random.Random(0)
+    # Past every window, chunk, page and RoPE switch of these configs, in prefill and in decoding.
+    prompts = [[rng.randrange(256) for _ in range(length)] for length in (1, 18, 45)]
+    with LLM(tmp_path, max_batch_tokens=20) as llm:
+        runner = llm.backend.thread.engine.runner.name
+        done = llm.generate(
+            prompts, max_tokens=16, seed=0, ignore_eos=True, logprobs=0, prompt_logprobs=0
+        )
+    assert runner == ("packed" if architecture in models.PACKED else "native")
+    plain = models.plain_model(tmp_path)
+    for prompt, completion in zip(prompts, done, strict=True):
+        rows = models.plain_logprobs(plain, prompt)
+        expected = [float(rows[i, token]) for i, token in enumerate(prompt[1:])]
+        assert completion.prompt_logprobs == pytest.approx(expected, abs=1e-3)
+        expected = [
+            float(models.plain_logprobs(plain, prompt + completion.token_ids[:i])[-1, token])
+            for i, token in enumerate(completion.token_ids)
+        ]
+        assert completion.logprobs == pytest.approx(expected, abs=1e-3)
+
+
+def test_the_packed_runner_is_refused_where_it_would_be_wrong(tmp_path):
+    with pytest.raises(RefusedError, match="longrope"):
+        LLM(models.save_tiny(tmp_path, "phi3:longrope"), runner="packed")
+
+
+def test_missing_weights_are_not_made_up(tmp_path):
+    models.save_tiny(tmp_path, "llama")
+    config = tmp_path / "config.json"
+    config.write_text(
+        config.read_text().replace('"num_hidden_layers": 2', '"num_hidden_layers": 3')
+    )
+    with pytest.raises(CheckpointError, match="lacks 9 weights"):
+        LLM(tmp_path)
+
+
+def test_an_encoder_decoder_is_refused():
+    with pytest.raises(CheckpointError, match="encoder-decoder"):
+        LLM("google-t5/t5-small")
