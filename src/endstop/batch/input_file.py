@@ -1,0 +1,55 @@
+"""An input file of any format, as a stream of rows."""
+
+import codecs
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from endstop.batch.csv_rows import read_csv
+from endstop.batch.json_rows import read_json
+from endstop.batch.row import KNOWN_COLUMNS, RawRow
+from endstop.contract.errors import InputError
+from endstop.text_files import open_text
+
+_PARQUET_MARK = b"PAR1"
+_ARCHIVE_MARKS = (b"PK\x03\x04", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xd0\xcf\x11\xe0")
+
+
+def read_rows(path: Path, encoding: str | None = None) -> Iterator[RawRow]:
+    """Raises `InputError` if the file as a whole cannot be read. A bad row is yielded as one."""
+    try:
+        with path.open("rb") as binary:
+            mark = binary.read(4)
+        suffix = path.suffix.lower()
+        if mark == _PARQUET_MARK or suffix == ".parquet":
+            yield from _read_parquet(path)
+            return
+        if mark.startswith(_ARCHIVE_MARKS):
+            raise InputError("It is compressed, or a workbook. Give JSON, CSV or Parquet.")
+        if encoding and codecs.lookup(encoding).name == "utf-8":
+            encoding = "utf-8-sig"
+        with open_text(path, encoding) as file:
+            is_json = suffix.endswith(("json", "jsonl")) or file.read(99).lstrip()[:1] in ("{", "[")
+            file.seek(0)
+            yield from read_json(file) if is_json and suffix != ".csv" else read_csv(file)
+    except (OSError, ValueError, LookupError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot read {path}: {reason}") from None
+
+
+def _read_parquet(path: Path) -> Iterator[RawRow]:
+    from pyarrow import parquet
+
+    with parquet.ParquetFile(path) as file:
+        batches = file.iter_batches(batch_size=256)
+        rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="lossy"))
+        for number, row in enumerate(rows, 1):
+            content = {k: _without_nulls(v) if k in KNOWN_COLUMNS else v for k, v in row.items()}
+            yield RawRow(f"row {number}", content)
+
+
+def _without_nulls(value: Any) -> Any:
+    """A struct column gives each row every other row's fields too, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -1,0 +1,107 @@
+"""One input row: its request, its id and the columns that it carries along."""
+
+import ast
+import math
+import re
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from endstop.contract.errors import InputError
+from endstop.contract.names import quote, snake_case
+from endstop.contract.params import NEUTRAL, SETTING_SPELLINGS
+from endstop.contract.request import Request
+from endstop.text_files import JSON_DECODER, unescape
+
+PROMPT_COLUMNS = ("prompt", "messages", "prompt_token_ids")
+_CHAT_COLUMNS = ("tools", "chat_template_kwargs")
+KNOWN_COLUMNS = frozenset({"id", *PROMPT_COLUMNS, *_CHAT_COLUMNS, *SETTING_SPELLINGS})
+
+_STRUCTURED = {*_CHAT_COLUMNS, "messages", "prompt_token_ids", "logit_bias", "extra", "choice"}
+_TEXT_OR_LIST = {"stop", "bad_words"}
+_VERBATIM = {"id", "prompt", "regex", "grammar", "json_schema"}
+_NOT_GIVEN = {"null", "none"}
+_NOT_A_VALUE = {*_NOT_GIVEN, "", "na", "n/a", "nan"}
+
+
+@dataclass(frozen=True)
+class RawRow:
+    """A row as its file has it. `place` is how a person finds it, such as "line 7"."""
+
+    place: str
+    content: Any  # an `InputError` if the row could not be parsed
+    is_text: bool = False  # whether every value is a string, as in CSV
+
+
+@dataclass(frozen=True)
+class Row:
+    id: Any
+    request: Request
+    carried: dict[str, Any]
+
+
+def parse_row(raw: RawRow) -> Row:
+    if isinstance(raw.content, InputError):
+        raise raw.content
+    content = {"prompt": raw.content} if isinstance(raw.content, str) else raw.content
+    if not isinstance(content, Mapping):
+        raise InputError(f"A row should be an object, not {quote(content)}.")
+
+    known: dict[str, Any] = {}
+    carried: dict[str, Any] = {}
+    for column, value in content.items():
+        name = column if column in KNOWN_COLUMNS else snake_case(column)
+        if name not in KNOWN_COLUMNS or (name != column and (name in content or name in known)):
+            carried[column] = value
+        elif (value := _value(name, value, raw.is_text)) is not None:
+            known[name] = value
+
+    prompts = {name: known.pop(name) for name in PROMPT_COLUMNS if name in known}
+    given = [name for name, prompt in prompts.items() if prompt not in ("", [])]
+    if len(given) > 1:
+        raise InputError(f"The row has both {given[0]} and {given[1]}. Give one.")
+    if not given:
+        raise InputError("The row has no prompt, messages or prompt_token_ids.")
+    prompt = prompts[given[0]]
+    if given[0] != "prompt" and not isinstance(prompt, list):
+        raise InputError(f"{given[0]} should be a list, not {quote(prompt)}.")
+    row_id = known.pop("id", None)
+    return Row(row_id, Request(prompt, **known), carried)
+
+
+def _value(column: str, value: Any, is_text: bool) -> Any:
+    name = SETTING_SPELLINGS.get(column, column)
+    if isinstance(value, float) and math.isnan(value):  # a data frame's empty cell
+        return None
+    if not isinstance(value, str):
+        return value
+    word = value.strip().lower()
+    if is_text and (not value or (word in _NOT_GIVEN and name not in ("id", "prompt"))):
+        return None
+    if name in _VERBATIM or (name in _TEXT_OR_LIST and not is_text):
+        return value
+    if name in _TEXT_OR_LIST:
+        listed = re.fullmatch(r"""\[\s*(["'].*["'],?)?\s*\]""", value.strip(), re.DOTALL)
+        return _structure(name, value) if listed else unescape(value)
+    if word in _NOT_A_VALUE:
+        return None
+    if name in _STRUCTURED or (name == "stop_token_ids" and not word.isdigit()):
+        return _structure(name, value)
+    word = unicodedata.normalize("NFKC", word).replace("−", "-")
+    if isinstance(NEUTRAL[name], float):
+        return word.replace(",", ".")
+    if re.fullmatch(r"[1-9]\d{0,2}\.000", word):
+        raise InputError(f"{column} is {value!r}, which could be thousands. Leave out the point.")
+    in_thousands = re.fullmatch(r"[1-9]\d{0,2}([,. ]\d{3})+", word)
+    return re.sub(r"\D", "", word) if in_thousands else word
+
+
+def _structure(name: str, cell: str) -> Any:
+    try:
+        return JSON_DECODER.decode(cell)
+    except (ValueError, RecursionError) as json_error:
+        try:
+            return ast.literal_eval(cell.strip())  # how pandas writes lists and dicts
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            raise InputError(f"{name} should be JSON: {json_error} in {quote(cell)}.") from None

@@ -1,0 +1,49 @@
+"""The `endstop` command."""
+
+import os
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from endstop import __version__
+from endstop.cli import terminal
+from endstop.cli.generate import generate
+from endstop.contract.errors import EndstopError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(generate)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"endstop {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """One meaning for LLM sampling and stopping on every inference engine."""
+
+
+def main() -> None:
+    terminal.prepare()
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    warnings.showwarning = lambda message, *_, **__: terminal.report(f"warning: {message}")
+    try:
+        app(prog_name="endstop")
+    except EndstopError as error:
+        terminal.report(f"error: {error}")
+        sys.exit(terminal.EXIT_CANNOT_RUN)

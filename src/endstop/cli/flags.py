@@ -1,0 +1,145 @@
+"""Groups of flags that commands share. A command takes a group as one dict."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from endstop.config import Config, load_config
+from endstop.contract.errors import SettingError
+from endstop.contract.names import quote
+from endstop.contract.params import NEUTRAL, OTHER_SPELLINGS, SamplingParams
+from endstop.text_files import JSON_DECODER, open_text, unescape
+
+
+@dataclass(frozen=True)
+class Flag:
+    type: Any
+    help: str
+    metavar: str | None = None
+    read: Callable[[Any], Any] = lambda value: value
+
+
+def _unescaped(texts: list[str]) -> list[str]:
+    return list(map(unescape, texts))
+
+
+def _text_or_file(value: str) -> str:
+    if not value.startswith("@"):
+        return value
+    with open_text(Path(value[1:]).expanduser()) as file:
+        return file.read()
+
+
+def _json(value: str) -> Any:
+    return JSON_DECODER.decode(_text_or_file(value))
+
+
+def _token_ids(values: list[str]) -> list[str]:
+    return " ".join(values).replace(",", " ").strip("[]").split()
+
+
+def _setting_flag(name: str) -> Flag:
+    meaning = SamplingParams.model_fields[name].description or ""
+    repeated = f"{meaning} Repeat it for more; \\n is a newline."
+    special = {
+        "stop": Flag(list[str], repeated, "TEXT", _unescaped),
+        "bad_words": Flag(list[str], repeated, "TEXT", _unescaped),
+        "choice": Flag(list[str], repeated, "TEXT", _unescaped),
+        "stop_token_ids": Flag(list[str], meaning, "ID,ID", _token_ids),
+        "logit_bias": Flag(str, meaning, "JSON", _json),
+        "extra": Flag(str, meaning, "JSON", _json),
+        "json_schema": Flag(str, meaning, "JSON|@FILE", _text_or_file),
+        "grammar": Flag(str, meaning, "EBNF|@FILE", _text_or_file),
+        "regex": Flag(str, meaning, "REGEX"),
+    }
+    return special.get(name) or Flag(int if NEUTRAL[name] is None else type(NEUTRAL[name]), meaning)
+
+
+SETTING_FLAGS = {name: _setting_flag(name) for name in NEUTRAL}
+CHAT_FLAGS = {
+    "tools": Flag(str, "Tools for the chat template.", "JSON|@FILE", _json),
+    "chat_template_kwargs": Flag(str, "Arguments for the chat template.", "JSON|@FILE", _json),
+}
+MODEL_FLAGS = {
+    "config": Flag(Path, "A config file, Endstop's or NeMo-RL's. Flags are a nearer layer."),
+    "backend": Flag(str, "The engine. The default is local, the embedded one."),
+    "url": Flag(str, "The engine's server."),
+    "strict": Flag(bool, "Refuse what the backend can honour only roughly."),
+    "checkpoint_defaults": Flag(bool, "Apply the sampling values in generation_config.json."),
+    "max_model_len": Flag(int, "The context length, if less than the model's."),
+    "revision": Flag(str, "The hub branch, tag or commit."),
+    "trust_remote_code": Flag(bool, "Let the checkpoint's own Python code run."),
+    "chat_template": Flag(str, "A chat template to use.", "JINJA|@FILE", _text_or_file),
+    "device": Flag(str, "auto, cpu, cuda or cuda:N, for the embedded engine."),
+    "dtype": Flag(str, "auto, float32, bfloat16 or float16."),
+    "option": Flag(list[str], "Any other option of the backend.", "NAME=VALUE"),
+}
+
+
+def with_flags(**groups: dict[str, Flag]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command each group's flags. Its parameter of the group's name gets those given."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def wrapper(**arguments: Any) -> None:
+            grouped = {group: _take(flags, arguments) for group, flags in groups.items()}
+            command(**arguments, **grouped)
+
+        own = inspect.signature(command).parameters.values()
+        parameters = [each for each in own if each.name not in groups]
+        parameters += [_parameter(*each) for flags in groups.values() for each in flags.items()]
+        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
+        return wrapper
+
+    return decorate
+
+
+def _dashed(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _parameter(name: str, flag: Flag) -> inspect.Parameter:
+    spellings = [_dashed(name), *(_dashed(s) for s, of in OTHER_SPELLINGS.items() if of == name)]
+    if flag.type is bool:
+        spellings = [f"{_dashed(name)}/{_dashed('no_' + name)}"]
+    if name == "n":
+        spellings.append("-n")
+    option = typer.Option(*spellings, help=flag.help, metavar=flag.metavar)
+    annotation = Annotated[flag.type | None, option]  # type: ignore[name-defined]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
+
+
+def _take(flags: dict[str, Flag], arguments: dict[str, Any]) -> dict[str, Any]:
+    given = {}
+    for name, flag in flags.items():
+        if (value := arguments.pop(name)) is not None:
+            try:
+                given[name] = flag.read(value)
+            except (OSError, ValueError, RecursionError) as error:
+                raise SettingError(f"Cannot read {_dashed(name)} {quote(value)}: {error}") from None
+    return given
+
+
+def llm_arguments(model: str | None, model_options: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `AsyncLLM`, from the model's name and the `MODEL_FLAGS` group."""
+    options = dict(model_options)
+    config = load_config(options.pop("config")) if "config" in options else Config()
+    if model is None and config.model is None:
+        raise SettingError("Give a MODEL: a hub name or a folder.")
+    for pair in options.pop("option", []):
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise SettingError(f"--option takes NAME=VALUE, not {quote(pair)}.")
+        try:
+            options[name.replace("-", "_")] = JSON_DECODER.decode(value)
+        except ValueError:
+            options[name.replace("-", "_")] = value
+    return config.llm_arguments(**options | {"model": model})

@@ -1,0 +1,98 @@
+"""`endstop generate`: its flags, and one prompt streamed to the terminal."""
+
+import asyncio
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from endstop.async_llm import AsyncLLM
+from endstop.batch.output import json_line, output_record
+from endstop.cli import flags, terminal
+from endstop.cli.generate_file import generate_file
+from endstop.contract import layers
+from endstop.contract.completion import Completion, Delta
+from endstop.contract.errors import SettingError
+from endstop.contract.params import SamplingParams
+from endstop.contract.request import Request
+
+
+@flags.with_flags(
+    settings=flags.SETTING_FLAGS, chat_options=flags.CHAT_FLAGS, model_options=flags.MODEL_FLAGS
+)
+def generate(
+    model: Annotated[str | None, typer.Argument(help="A hub name or a folder.")] = None,
+    *,
+    prompt: Annotated[str | None, typer.Option(help="Text to continue.")] = None,
+    chat: Annotated[str | None, typer.Option(help="A user's message to answer.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system message for --chat.")] = None,
+    input_path: Annotated[
+        Path | None, typer.Option("--input", help="JSON Lines, JSON, CSV or Parquet; - for stdin.")
+    ] = None,
+    output_path: Annotated[
+        Path | None, typer.Option("--output", help="JSON Lines. The default is stdout.")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the output.")] = False,
+    encoding: Annotated[str | None, typer.Option(help="The input's, if not Unicode.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print whole completions.")] = False,
+    settings: dict[str, Any],
+    chat_options: dict[str, Any],
+    model_options: dict[str, Any],
+) -> None:
+    """Generate from one prompt, or from a file of prompts."""
+    if [prompt, chat, input_path].count(None) != 2:
+        raise SettingError("Give exactly one of --prompt, --chat and --input.")
+    if chat is None and (system is not None or chat_options):
+        raise SettingError("--system, --tools and --chat-template-kwargs go with --chat.")
+    if input_path is None and output_path is not None:
+        raise SettingError("--output goes with --input. For one prompt, redirect --json.")
+    params = SamplingParams(**settings)
+    arguments = flags.llm_arguments(model, model_options)
+    layers.stack(arguments["params"], params)  # a clash is reported before the model loads
+    if input_path is not None:
+        generate_file(arguments, params, input_path, output_path, overwrite, encoding)
+        return
+    roles = {"system": system, "user": chat}
+    messages = [{"role": role, "content": text} for role, text in roles.items() if text is not None]
+    # The seed is the request's own, so that a completion's seed replays it here.
+    request = Request(messages if prompt is None else prompt, params, **chat_options)
+    asyncio.run(_generate_one(AsyncLLM(**arguments), request, as_json))
+
+
+async def _generate_one(llm: AsyncLLM, request: Request, as_json: bool) -> None:
+    async with llm, llm.stream(request) as stream:
+        started, current = time.perf_counter(), 0
+        waiting: defaultdict[int, list[Delta]] = defaultdict(list)
+        async for arrived in stream:
+            # Samples run together and are shown one after another.
+            waiting[arrived.index].append(arrived)
+            while waiting[current]:
+                delta = waiting[current].pop(0)
+                _show(delta, as_json, time.perf_counter() - started)
+                current += delta.completion is not None
+
+
+def _show(delta: Delta, as_json: bool, seconds: float) -> None:
+    if not as_json:
+        sys.stdout.write(terminal.printable(delta.text) + ("\n" if delta.completion else ""))
+    elif delta.completion:
+        sys.stdout.write(json_line(output_record(delta.completion, 0, {})))
+    sys.stdout.flush()
+    if delta.completion and not as_json:
+        terminal.report(f"[{_ending(delta.completion)}, {seconds:.1f} s]")
+
+
+def _ending(completion: Completion) -> str:
+    stop = completion.stop_reason
+    cause = {"length": "the token limit", "abort": "cancelled"}.get(completion.finish_reason)
+    cause = cause or (f"the string {stop!r}" if isinstance(stop, str) else f"token id {stop}")
+    parts = [f"{completion.finish_reason}: {cause}"]
+    if completion.grammar_complete is False:
+        parts.append("grammar not satisfied")
+    parts.append(terminal.count(len(completion.token_ids), "token"))
+    if completion.seed is not None:
+        parts.append(f"seed {completion.seed}")
+    return ", ".join(parts)

@@ -1,0 +1,54 @@
+"""`Config`: what a config file says."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from endstop.contract.errors import ConfigError, SettingError
+from endstop.contract.params import SETTING_SPELLINGS, SamplingParams, as_params
+
+VALIDATION_PREFIX = "val_"
+SETTING_KEYS = [*SETTING_SPELLINGS, *(VALIDATION_PREFIX + name for name in SETTING_SPELLINGS)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    backend: str = "local"
+    model: str | None = None
+    url: str | None = None
+    params: SamplingParams = field(default_factory=SamplingParams)
+    validation_params: SamplingParams = field(default_factory=SamplingParams)
+    max_model_len: int | None = None
+    strict: bool = False
+    checkpoint_defaults: bool = False
+    ignored_keys: tuple[str, ...] = ()  # NeMo-RL's keys that are not about sampling or stopping
+
+    def llm_arguments(self, **overrides: Any) -> dict[str, Any]:
+        """The arguments of `LLM`. An override replaces the file's value, unless it is `None`."""
+        names = ("model", "backend", "url", "params", "max_model_len")
+        arguments = {
+            name: getattr(self, name) for name in (*names, "strict", "checkpoint_defaults")
+        }
+        if overrides.get("backend") not in (None, self.backend):
+            arguments["url"] = None  # it is another engine's
+        arguments |= {name: value for name, value in overrides.items() if value is not None}
+        if arguments["model"] is None:
+            raise ConfigError("The config names no model. Add one to it, or give one beside it.")
+        return arguments
+
+
+def split_validation(settings: Mapping[str, Any]) -> tuple[SamplingParams, SamplingParams]:
+    """The training settings, and the same with the `val_*` values in their place."""
+    training = {k: v for k, v in settings.items() if not k.startswith(VALIDATION_PREFIX)}
+    changes = {
+        k.removeprefix(VALIDATION_PREFIX): v for k, v in settings.items() if k not in training
+    }
+    params = SamplingParams(**training)
+    if "top_k" in changes and changes["top_k"] is None and params.top_k is not None:
+        changes["top_k"] = -1  # NeMo-RL's way to validate with no top-k
+    if changes.get("temperature") is not None and params.greedy:
+        changes.setdefault("greedy", False)
+    try:
+        return params, as_params(params, **changes)
+    except SettingError as error:
+        raise SettingError(f"In the val_* values, {error}") from None

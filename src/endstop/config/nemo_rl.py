@@ -1,0 +1,147 @@
+"""NeMo-RL's configs: inheritance, interpolation and the generation block."""
+
+import operator
+from pathlib import Path
+from typing import Any
+
+from endstop.config.config import SETTING_KEYS, Config, split_validation
+from endstop.config.documents import read_document
+from endstop.config.flat import own_value
+from endstop.contract.errors import SettingError
+from endstop.contract.names import near_miss, quote, unknown_name
+
+# A config inherits the blocks of backends that it does not use, so only `backend` selects one.
+_BLOCK_AND_CONTEXT_KEY = {
+    "vllm": ("vllm_cfg", "max_model_len"),
+    "dynamo": ("vllm_cfg", "max_model_len"),
+    "sglang": ("sglang_cfg", "context_length"),
+    "trtllm": ("trtllm_cfg", "max_model_len"),
+    "megatron": ("mcore_generation_config", "max_model_len"),
+}
+_RESOLVERS = {"add": operator.add, "mul": operator.mul, "div": operator.truediv, "max": max}
+_OWN_KEYS = ("backend", "model_name")
+
+
+def is_nemo_rl(document: dict[str, Any]) -> bool:
+    return bool(document.keys() & {"policy", "generation", "defaults"})
+
+
+def read(path: Path, document: dict[str, Any]) -> Config:
+    tree = _Tree(_inherited(path, document, ()))
+    root = next((key for key in ("policy.generation", "generation") if tree.keys(key)), None)
+    if root is None:
+        raise SettingError("There is no policy.generation block, and no generation block.")
+
+    settings, ignored = {}, []
+    for key in tree.keys(root):
+        if key in SETTING_KEYS:
+            settings[key] = tree.value(f"{root}.{key}")
+        elif key not in _OWN_KEYS:
+            if near_miss(key, [*SETTING_KEYS, *_OWN_KEYS]):
+                raise SettingError(
+                    unknown_name(f"key in {root}:", key, [*SETTING_KEYS, *_OWN_KEYS])
+                )
+            ignored.append(key)
+
+    backend = own_value("backend", tree.value(f"{root}.backend")) or "local"
+    max_model_len = None
+    if backend not in (known := [*_BLOCK_AND_CONTEXT_KEY, "local", "llamacpp"]):
+        raise SettingError(unknown_name("backend", backend, known))
+    if backend in _BLOCK_AND_CONTEXT_KEY:
+        block, context_key = _BLOCK_AND_CONTEXT_KEY[backend]
+        max_model_len = own_value("max_model_len", tree.value(f"{root}.{block}.{context_key}"))
+        if settings.get("logprobs_mode") is None:
+            settings["logprobs_mode"] = tree.value(f"{root}.{block}.logprobs_mode")
+        if block in ignored:
+            ignored.remove(block)
+            others = set(tree.keys(f"{root}.{block}")) - {context_key, "logprobs_mode"}
+            ignored += [f"{block}.{key}" for key in others]
+
+    params, validation_params = split_validation(settings)
+    return Config(
+        backend=backend,
+        model=own_value("model", _model_name(tree, root)),
+        params=params,
+        validation_params=validation_params,
+        max_model_len=max_model_len,
+        ignored_keys=tuple(sorted(ignored)),
+    )
+
+
+def _model_name(tree: "_Tree", root: str) -> Any:
+    try:
+        return tree.value(f"{root}.model_name") or tree.value("policy.model_name")
+    except SettingError:
+        return None  # left to the command line or the environment; the caller can give one too
+
+
+def _inherited(path: Path, document: dict[str, Any], children: tuple[Path, ...]) -> dict[str, Any]:
+    """The document over its parents. Later parents beat earlier ones."""
+    if path.resolve() in children:
+        raise SettingError(f"{path.name} inherits from itself through defaults.")
+    own = dict(document)
+    parents = own.pop("defaults", None) or []
+    merged: dict[str, Any] = {}
+    for parent in parents if isinstance(parents, list) else [parents]:
+        if not isinstance(parent, str):
+            raise SettingError(f"defaults should hold file paths, not {quote(parent)}.")
+        file = path.parent / parent
+        merged = _merged(merged, _inherited(file, read_document(file), (*children, path.resolve())))
+    for key, section in own.items():
+        # NeMo-RL honours the marker on top-level sections only.
+        if isinstance(section, dict) and section.get("_override_"):
+            own[key] = {name: value for name, value in section.items() if name != "_override_"}
+            merged.pop(key, None)
+    return _merged(merged, own)
+
+
+def _merged(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
+    from omegaconf import OmegaConf
+
+    try:
+        merged: Any = OmegaConf.to_container(OmegaConf.merge(parent, child))
+    except Exception as error:
+        raise SettingError(str(error).splitlines()[0]) from None
+    return dict(merged)
+
+
+class _Tree:
+    """A merged config. Only values that are asked for are resolved: others may not be set."""
+
+    def __init__(self, content: dict[str, Any]) -> None:
+        from omegaconf import OmegaConf
+
+        register = getattr(
+            OmegaConf, "register_resolver" if _has_new_api() else "register_new_resolver"
+        )
+        for name, resolver in _RESOLVERS.items():
+            if not OmegaConf.has_resolver(name):
+                register(name, lambda a, b, resolver=resolver: resolver(a, b))
+        self._root = OmegaConf.create(content)
+
+    def keys(self, path: str) -> list[str]:
+        from omegaconf import DictConfig
+
+        node = self._select(path, resolve=False)
+        return list(map(str, node)) if isinstance(node, DictConfig) else []
+
+    def value(self, path: str) -> Any:
+        return self._select(path, resolve=True)
+
+    def _select(self, path: str, resolve: bool) -> Any:
+        from omegaconf import OmegaConf
+
+        try:
+            node = OmegaConf.select(self._root, path, throw_on_missing=True)
+            if resolve and OmegaConf.is_config(node):
+                return OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+        except Exception as error:
+            raise SettingError(f"{path}: {str(error).splitlines()[0]}") from None
+        return node
+
+
+def _has_new_api() -> bool:
+    """OmegaConf 2.4 gave `register_resolver` the meaning of `register_new_resolver`."""
+    from omegaconf import __version__
+
+    return not __version__.startswith("2.3")
