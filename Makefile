@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test lint lock
+.PHONY: demo test test-engines engine bench lint lock
 
 demo: $(READY)
 	$(BIN)/endstop generate $(DEMO_MODEL) --input examples/prompts.jsonl \
@@ -12,6 +12,16 @@ demo: $(READY)
 
 test: lint
 	$(BIN)/pytest
+
+# The engines' environments are cached in $ENDSTOP_ENGINE_CACHE, or ~/.cache/endstop/engines.
+test-engines: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/engines --timeout 1800
+
+ENGINE ?= vllm
+MODEL ?= probe
+PORT ?= 8000
+engine: $(READY)
+	exec $(BIN)/python -m engines '$(ENGINE)' '$(MODEL)' '$(PORT)' $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from endstop import LLM, Checkpoint
+from endstop.diagnose.probe_folder import write_probe
 from tests.support import models
 
 pytest_plugins = ["tests.support.command"]
@@ -42,6 +43,16 @@ def byte_checkpoint(tiny_folder):
 def tiny(byte_checkpoint):
     with LLM(byte_checkpoint) as llm:
         yield llm
+
+
+@pytest.fixture(scope="session")
+def probe_folder(tmp_path_factory):
+    return write_probe(tmp_path_factory.mktemp("probe"))
+
+
+@pytest.fixture(scope="session")
+def probe_checkpoint(probe_folder):
+    return Checkpoint.load(probe_folder)
 
 
 @pytest.fixture(scope="session")

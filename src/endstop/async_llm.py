@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Literal, Self, overload
 
 from endstop.backends.driver import Driver
-from endstop.backends.protocol import Backend
+from endstop.backends.protocol import Backend, Opening
 from endstop.backends.record import Record
 from endstop.backends.registry import open_backend
 from endstop.backends.samples import make_sample, split_samples
@@ -61,7 +61,8 @@ class AsyncLLM:
         self._layers = [model.sampling_defaults] if checkpoint_defaults else []
         self._layers.append(self.params)
         if isinstance(backend, str):
-            backend = open_backend(backend, model, url, max_model_len, options)
+            opening = Opening(model, url, max_model_len, self.params, options)
+            backend = open_backend(backend, opening)
         self.backend = backend
         self._driver = Driver(backend, model, strict)
         self._arrivals = 0

@@ -24,7 +24,7 @@ class ScriptedBackend:
     async def close(self):
         pass
 
-    def review(self, job):
+    async def review(self, job):
         return self.verdicts
 
     async def generate(self, job):

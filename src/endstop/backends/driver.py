@@ -54,7 +54,8 @@ class Driver:
         # An engine that stops where the contract does not is asked again from there.
         while not matcher.finish_reason:
             before = len(matcher.token_ids)
-            async with aclosing(self._backend.generate(self._next_job(job, record))) as chunks:
+            rest = await self._next_job(job, record)
+            async with aclosing(self._backend.generate(rest)) as chunks:
                 async for chunk in chunks:
                     delta = record.add(chunk)
                     if matcher.finish_reason:
@@ -67,7 +68,7 @@ class Driver:
                 raise EngineError(f"{self._backend.name} ended a request without giving a token.")
         return None
 
-    def _next_job(self, job: Job, record: Record) -> Job:
+    async def _next_job(self, job: Job, record: Record) -> Job:
         sample = record.remainder()
         done, seed = len(sample.output_token_ids), sample.params.seed
         sampled = sample.params.temperature > 0
@@ -77,7 +78,7 @@ class Driver:
             params = sample.params.model_copy(update={"seed": resume_seed(seed, done)})
             sample = replace(sample, params=params)
         job = replace(job, sample=sample)
-        for verdict in [*self._backend.review(job), *_review_grammar(job)]:
+        for verdict in [*await self._backend.review(job), *_review_grammar(job)]:
             self._act_on(verdict, record)
         return job
 
@@ -95,6 +96,8 @@ class Driver:
         if verdict not in self._warned:
             self._warned.add(verdict)
             warnings.warn(f"{message} {way_out}.", ApproximateWarning, stacklevel=2)
+        if verdict.setting == "seed":
+            record.seed = None
         if verdict.setting not in record.approximate:
             record.approximate.append(verdict.setting)
 

@@ -1,12 +1,10 @@
 """The embedded engine as a backend."""
 
 import weakref
-from collections.abc import AsyncGenerator, Iterator
-from typing import Any
+from collections.abc import AsyncGenerator
 
 from endstop.backends.options import parse_options
-from endstop.backends.protocol import Job
-from endstop.checkpoint import Checkpoint
+from endstop.backends.protocol import Job, Opening
 from endstop.contract.errors import EngineError, SettingError
 from endstop.contract.sample import Chunk
 from endstop.contract.support import Support, Verdict
@@ -26,13 +24,12 @@ class LocalBackend:
     name = "local"
     replays_seeds = True
 
-    def __init__(
-        self, checkpoint: Checkpoint, url: str | None, max_model_len: int | None, **options: Any
-    ) -> None:
-        if url is not None:
+    def __init__(self, opening: Opening) -> None:
+        if opening.url is not None:
             raise SettingError("url needs a backend: say which engine is serving there.")
-        parsed = parse_options(EngineOptions, self.name, options)
-        engine = Engine(checkpoint, parsed, checkpoint.usable_context(max_model_len))
+        parsed = parse_options(EngineOptions, self.name, opening.options)
+        checkpoint = opening.checkpoint
+        engine = Engine(checkpoint, parsed, checkpoint.usable_context(opening.max_model_len))
         self.context_length = engine.context_length
         self.thread = EngineThread(engine)
         weakref.finalize(self, self.thread.stop).atexit = False
@@ -40,12 +37,13 @@ class LocalBackend:
     async def start(self) -> None:
         """The constructor has loaded the model."""
 
-    def review(self, job: Job) -> Iterator[Verdict]:
+    async def review(self, job: Job) -> list[Verdict]:
         params = job.sample.params
         if params.beam_width > 1:
-            yield Verdict("beam_width", Support.REFUSED, "it has no beam search", "sample with n")
+            return [Verdict("beam_width", Support.REFUSED, "it has no beams", "sample with n")]
         if params.extra:
-            yield Verdict("extra", Support.REFUSED, "it has no settings of its own", "leave it out")
+            return [Verdict("extra", Support.REFUSED, "it has no settings of its own", "drop it")]
+        return []
 
     def generate(self, job: Job) -> AsyncGenerator[Chunk, None]:
         return self.thread.generate(Sequence(job.sample, job.grammar))

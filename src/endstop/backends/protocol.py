@@ -1,14 +1,27 @@
 """What a backend is: token ids in, token ids and logprobs out. It has no opinion on text."""
 
 from collections.abc import AsyncGenerator, Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
 
+from endstop.checkpoint import Checkpoint
+from endstop.contract.params import SamplingParams
 from endstop.contract.sample import Chunk, Sample
 from endstop.contract.support import Verdict
 
 if TYPE_CHECKING:
     from endstop.grammar.compiled import Grammar
+
+
+@dataclass(frozen=True)
+class Opening:
+    """What a backend is opened with."""
+
+    checkpoint: Checkpoint
+    url: str | None = None
+    max_model_len: int | None = None
+    params: SamplingParams = field(default_factory=SamplingParams)  # the LLM's own layer
+    options: dict[str, Any] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +41,7 @@ class Backend(Protocol):
     async def start(self) -> None:
         """Get ready for requests. Called before the first one, and again only if it fails."""
 
-    def review(self, job: Job) -> Iterable[Verdict]:
+    async def review(self, job: Job) -> Iterable[Verdict]:
         """A verdict on each setting of the job that is not native."""
 
     def generate(self, job: Job) -> AsyncGenerator[Chunk, None]:

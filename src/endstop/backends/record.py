@@ -5,7 +5,7 @@ from typing import Any
 
 from endstop.backends.protocol import Job
 from endstop.contract.completion import Completion, Delta, TopLogprobs
-from endstop.contract.errors import EngineError
+from endstop.contract.errors import EngineError, PromptError
 from endstop.contract.sample import Chunk, Sample
 from endstop.contract.stop_matcher import StopMatcher
 from endstop.contract.vocabulary import Vocabulary
@@ -17,7 +17,6 @@ class Record:
         self.matcher = StopMatcher(vocabulary, sample.params)
         self.seed = sample.params.seed
         self.approximate: list[str] = []
-        self._vocab_size = vocabulary.vocab_size
         self._logprobs: list[float] = []
         self._top_logprobs: list[TopLogprobs] = []
         self._prompt_logprobs: list[float] | None = None
@@ -47,19 +46,22 @@ class Record:
     def add(self, chunk: Chunk) -> Delta:
         """Keep the chunk's tokens up to the end of the sequence."""
         params, before = self.sample.params, len(self.matcher.token_ids)
-        self._check(chunk)
-        text = self.matcher.feed(chunk.token_ids)
-        kept = len(self.matcher.token_ids) - before
+        try:
+            text = self.matcher.feed(chunk.token_ids)
+        except PromptError as error:
+            raise EngineError(f"{error} Is the engine serving another model?") from None
         if params.logprobs is not None:
+            self._check_logprobs(chunk)
+            kept = len(self.matcher.token_ids) - before
             self._logprobs += (chunk.logprobs or [])[:kept]
-        if params.logprobs:
             self._top_logprobs += (chunk.top_logprobs or [])[:kept]
         if self._prompt_logprobs is None and params.prompt_logprobs is not None:
             self._prompt_logprobs = chunk.prompt_logprobs
             self._prompt_top_logprobs = (
                 chunk.prompt_top_logprobs if params.prompt_logprobs else None
             )
-        self._extra |= chunk.extra
+        if chunk.extra:
+            self._extra = _merged_extra(self._extra, chunk.extra)
         return self._delta(text, before)
 
     def abort(self) -> Delta:
@@ -103,17 +105,22 @@ class Record:
             index=self.sample.index,
         )
 
-    def _check(self, chunk: Chunk) -> None:
+    def _check_logprobs(self, chunk: Chunk) -> None:
         count, asked = len(chunk.token_ids), self.sample.params.logprobs
-        if asked is not None and len(chunk.logprobs or ()) != count:
+        if len(chunk.logprobs or ()) != count:
             raise EngineError(
                 f"The engine gave {len(chunk.logprobs or ())} logprobs for {count} ids."
             )
         if asked and len(chunk.top_logprobs or ()) != count:
             raise EngineError("The engine did not give top logprobs for each token.")
-        for token in chunk.token_ids:
-            if not 0 <= token < self._vocab_size:
-                raise EngineError(
-                    f"The engine gave token id {token}, which this checkpoint lacks. "
-                    "Is it serving another model?"
-                )
+
+
+def _merged_extra(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """Later values replace earlier ones, but the ranges of weight versions add up."""
+    ranges: list[dict[str, Any]] = []
+    for each in [*earlier.get("weight_versions", ()), *later.get("weight_versions", ())]:
+        if ranges and ranges[-1]["version"] == each["version"]:
+            ranges[-1]["end"] = each["end"]
+        else:
+            ranges.append(dict(each))
+    return earlier | later | ({"weight_versions": ranges} if ranges else {})

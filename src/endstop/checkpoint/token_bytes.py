@@ -17,6 +17,12 @@ _FALLBACK_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
 _RARE_CHARACTERS = "x é÷ 畍界 🦩𝔘 ᚠ"
 
 
+def byte_level_piece(data: bytes) -> str:
+    """How a byte-level vocabulary spells these bytes."""
+    spelling = {byte: character for character, byte in _BYTE_OF.items()}
+    return "".join(spelling[byte] for byte in data)
+
+
 def _byte_level(piece: str) -> bytes:
     try:
         return bytes([_BYTE_OF[character] for character in piece])

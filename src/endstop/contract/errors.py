@@ -44,7 +44,15 @@ class SamplingError(EndstopError):
 
 
 class EngineError(EndstopError):
-    """The engine failed, or could not be reached."""
+    """The engine failed or refused a request. The message holds the engine's own."""
+
+    status: int | None = None  # the HTTP status, if there was one
+
+
+class EngineUnavailableError(EngineError):
+    """The engine is unreachable, overloaded or failing. Asking again later may work."""
+
+    retry_after: float = 0  # seconds, if the server said
 
 
 class GenerationError(EndstopError):

@@ -1,5 +1,6 @@
 """What a backend is given, and what it yields."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +27,21 @@ class Sample:
         assert self.params.max_tokens is not None
         return self.params.max_tokens
 
+    def may_stop(self, output: Sequence[int]) -> bool:
+        """Whether the token after `output` is past `min_tokens`."""
+        return len(output) >= self.params.min_tokens
+
+    def banned_after(self, output: Sequence[int]) -> list[int]:
+        """What bad words and `min_tokens` ban next. A grammar applies `min_tokens` itself."""
+        banned = [
+            word[-1]
+            for word in self.bad_word_ids
+            if len(word) == 1 or tuple(output[1 - len(word) :]) == word[:-1]
+        ]
+        if not self.may_stop(output) and not self.params.constraint:
+            banned += self.stop_set
+        return banned
+
 
 @dataclass(slots=True)
 class Chunk:
@@ -38,3 +54,12 @@ class Chunk:
     prompt_top_logprobs: list[TopLogprobs] | None = None
     extra: dict[str, Any] = field(default_factory=dict)
     aborted: bool = False  # the engine itself gave the request up, as for a weight update
+
+    def head(self, count: int) -> "Chunk":
+        """The first `count` tokens."""
+        return Chunk(
+            self.token_ids[:count],
+            self.logprobs and self.logprobs[:count],
+            self.top_logprobs and self.top_logprobs[:count],
+            extra=self.extra,
+        )

@@ -65,18 +65,14 @@ class Sequence(Tokens):
     def next_row(self) -> Row:
         """What the sampler needs to draw the next token."""
         sample, output = self.sample, self.output_token_ids
-        may_stop = len(output) >= sample.params.min_tokens
-        banned = [word[-1] for word in sample.bad_word_ids if _ends_with(output, word[:-1])]
-        if not may_stop and not self.cursor:
-            banned += sample.stop_set
         return Row(
             params=sample.params,
             seed=sample.params.seed or 0,
             position=len(output),
             prompt_token_ids=sample.prompt_token_ids,
             output_token_ids=output,
-            banned=banned,
-            allowed=self.cursor.allowed(may_stop) if self.cursor else None,
+            banned=sample.banned_after(output),
+            allowed=self.cursor.allowed(sample.may_stop(output)) if self.cursor else None,
         )
 
     def append(self, token: int) -> None:
@@ -84,7 +80,3 @@ class Sequence(Tokens):
         self.output_token_ids.append(token)
         if self.cursor and token not in self.sample.ending_ids:
             self.cursor.consume(token)
-
-
-def _ends_with(tokens: list[int], tail: tuple[int, ...]) -> bool:
-    return not tail or tuple(tokens[-len(tail) :]) == tail

@@ -39,7 +39,8 @@ class Compiler:
         try:
             parsed = _parse(setting, source)
             unenforced = unenforced_keywords(json.loads(source)) if setting == "json_schema" else []
-            return Grammar(self._compiler.compile_grammar(parsed), self._vocabulary, unenforced)
+            compiled = self._compiler.compile_grammar(parsed)
+            return Grammar(compiled, str(parsed), self._vocabulary, unenforced)
         except (RuntimeError, ValueError, TypeError) as error:
             reason = _LOG_PREFIX.sub("", str(error)).strip()[:500]
             raise SettingError(f"{setting} cannot be compiled: {reason}") from None
@@ -63,8 +64,13 @@ class Grammar:
     """A compiled constraint, shared by every request that has it."""
 
     def __init__(
-        self, compiled: xgrammar.CompiledGrammar, vocabulary: Vocabulary, unenforced: list[str]
+        self,
+        compiled: xgrammar.CompiledGrammar,
+        ebnf: str,
+        vocabulary: Vocabulary,
+        unenforced: list[str],
     ) -> None:
+        self.ebnf = ebnf  # in XGrammar's normal form, for engines that compile it themselves
         self.unenforced_keywords = unenforced
         self.size_bytes: int = compiled.memory_size_bytes
         self._compiled = compiled
@@ -95,7 +101,7 @@ class GrammarCursor:
         self, matcher: xgrammar.GrammarMatcher, vocabulary: Vocabulary, sample: Sample
     ) -> None:
         self._matcher = matcher
-        self._vocab_size = vocabulary.vocab_size
+        self._vocabulary = vocabulary
         self._stop_set = sorted(sample.stop_set)
         self._ending_ids = np.array(sorted(sample.ending_ids), dtype=np.int64)
         self._bitmask = np.empty((1, -(-vocabulary.vocab_size // 32)), dtype=np.int32)
@@ -104,7 +110,7 @@ class GrammarCursor:
         """The tokens that may come next: [vocabulary]. `may_stop` is false within `min_tokens`."""
         self._matcher.fill_next_token_bitmask(self._bitmask)
         bits = np.unpackbits(self._bitmask.view(np.uint8), bitorder="little")
-        allowed = bits[: self._vocab_size].view(np.bool_)
+        allowed = bits[: self._vocabulary.vocab_size].view(np.bool_)
         needed_as_text = self._ending_ids[allowed[self._ending_ids]]
         allowed[self._ending_ids] = False
         satisfied = self._matcher.is_completed()
@@ -121,6 +127,10 @@ class GrammarCursor:
             raise SamplingError("The grammar allows no next token, and no stop token can end it.")
         return allowed
 
+    def try_consume(self, token: int) -> bool:
+        """Move on by a token that is not a stop id, if the grammar allows it."""
+        return bool(self._vocabulary.token_bytes[token] and self._matcher.accept_token(token))
+
     def consume(self, token: int) -> None:
-        if not self._matcher.accept_token(token):
+        if not self.try_consume(token):
             raise SamplingError(f"The grammar does not allow token id {token} here.")

@@ -1,0 +1,34 @@
+"""Serves a model on a real engine, in the foreground: python -m engines ENGINE MODEL PORT."""
+
+import argparse
+import contextlib
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from endstop.diagnose.probe_folder import write_probe
+from engines.launch import serve
+
+ENGINES = ["vllm", "sglang", "dynamo", "llamacpp", "megatron", "megatron-0.19", "trtllm"]
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("engine", choices=ENGINES)
+parser.add_argument("model", help="a folder, a hub name, or 'probe'")
+parser.add_argument("port", type=int)
+parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the engine")
+options = parser.parse_args()
+
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(KeyboardInterrupt):
+    model = Path(options.model).resolve()
+    if options.model == "probe" and not model.is_dir():
+        model = write_probe(scratch)
+    elif not model.is_dir():
+        model = Path(snapshot_download(options.model, allow_patterns=["*.json", "*.safetensors"]))
+    default = ["--enable-scale-out"] if options.engine == "vllm" else []
+    with serve(options.engine, model, options.port, options.arguments or default) as url:
+        print(f"{options.engine} is ready at {url}", flush=True)
+        signal.pause()

@@ -1,0 +1,101 @@
+"""Installs each real engine, once, in an environment of its own outside the checkout."""
+
+import hashlib
+import html
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+import urllib.parse
+import urllib.request
+from pathlib import Path
+
+HERE = Path(__file__).parent
+CACHE = Path(os.environ.get("ENDSTOP_ENGINE_CACHE", "~/.cache/endstop/engines")).expanduser()
+LLAMACPP_PACKAGE = "llama.cpp=9222=cpu*"
+MEGATRON_VERSIONS = {"megatron": "0.21.0", "megatron-0.19": "0.19.2"}
+VLLM_SDIST = "vllm-0.35.0.tar.gz"
+VLLM_SDIST_SHA256 = "758a8282ddf63ef398bed8a94f4721f7030c97b87a9224ff3fae7039d83a538a"
+
+
+def install(engine: str) -> Path:
+    """Return the engine's environment, building it if its recipe is new."""
+    home = CACHE / f"{engine}-{hashlib.sha256(_recipe(engine)).hexdigest()[:10]}"
+    if (home / "complete").exists():
+        return home
+    print(f"Installing {engine} in {home}", file=sys.stderr, flush=True)
+    shutil.rmtree(home, ignore_errors=True)
+    if engine == "llamacpp":
+        _install_llamacpp(home)
+    elif engine in MEGATRON_VERSIONS:
+        _install_megatron(home, MEGATRON_VERSIONS[engine])
+    else:
+        _install_pins(home, HERE / "pins" / f"{engine}.txt")
+    if engine == "vllm":
+        _build_vllm_kernels(home)
+    (home / "complete").touch()
+    return home
+
+
+def _recipe(engine: str) -> bytes:
+    if engine == "llamacpp":
+        return LLAMACPP_PACKAGE.encode()
+    if engine in MEGATRON_VERSIONS:
+        return MEGATRON_VERSIONS[engine].encode() + (HERE / "pins/megatron.txt").read_bytes()
+    recipe = (HERE / "pins" / f"{engine}.txt").read_bytes()
+    return recipe + (HERE / "build_vllm_kernels.sh").read_bytes() if engine == "vllm" else recipe
+
+
+def _install_pins(home: Path, pins: Path) -> None:
+    subprocess.run([sys.executable, "-m", "venv", home], check=True)
+    # The pins are complete. Resolving them would bring in each engine's GPU packages.
+    pip = [str(home / "bin/python"), "-m", "pip", "install", "-qq", "--no-deps", "--no-compile"]
+    subprocess.run([*pip, "-r", pins], check=True)
+
+
+def _install_megatron(home: Path, version: str) -> None:
+    """A folder for PYTHONPATH, on top of the project's environment, which has torch and Triton."""
+    pip = [sys.executable, "-m", "pip", "install", "-qq", "--no-deps", "--target", str(home)]
+    subprocess.run([*pip, "-r", HERE / "pins/megatron.txt"], check=True)
+    # Its wheels are tagged for Python 3.12. The parts that run here are plain Python.
+    for_newer_python = [
+        "--python-version",
+        "3.12",
+        "--only-binary=:all:",
+        "--ignore-requires-python",
+    ]
+    subprocess.run([*pip, *for_newer_python, f"megatron-core=={version}"], check=True)
+
+
+def _install_llamacpp(home: Path) -> None:
+    conda = shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda")
+    if conda is None:
+        raise SystemExit("llama.cpp comes from conda-forge: install micromamba, mamba or conda.")
+    create = [conda, "create", "-q", "-y", "-p", str(home), "-c", "conda-forge"]
+    subprocess.run([*create, LLAMACPP_PACKAGE], check=True)
+
+
+def _build_vllm_kernels(home: Path) -> None:
+    # `pip download` would run the sdist's build hooks, which need CUDA.
+    index = os.environ.get("PIP_INDEX_URL", "https://pypi.org/simple").rstrip("/") + "/vllm/"
+    with urllib.request.urlopen(index, timeout=300) as page:
+        link = re.search(rf'href="([^"]*{re.escape(VLLM_SDIST)}[^"]*)"', page.read().decode())
+    if link is None:
+        raise SystemExit(f"The package index does not list {VLLM_SDIST}.")
+    with tempfile.TemporaryDirectory() as scratch:
+        archive = Path(scratch, VLLM_SDIST)
+        urllib.request.urlretrieve(urllib.parse.urljoin(index, html.unescape(link[1])), archive)
+        if hashlib.sha256(archive.read_bytes()).hexdigest() != VLLM_SDIST_SHA256:
+            raise SystemExit(f"{VLLM_SDIST} does not have the expected SHA-256.")
+        with tarfile.open(archive) as sources:
+            sources.extractall(scratch, filter="data")
+        unpacked = Path(scratch, VLLM_SDIST.removesuffix(".tar.gz"))
+        subprocess.run(["bash", HERE / "build_vllm_kernels.sh", home, unpacked], check=True)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        print(install(name))

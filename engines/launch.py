@@ -1,0 +1,182 @@
+"""How each engine runs on a CPU: on loopback, in float32, with usage reporting off."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from engines.install import install
+
+ROOT = Path(__file__).parent.parent
+HOST = "127.0.0.1"
+CONTEXT = 2048
+_START_SECONDS = 600
+
+VLLM_OPTIONS = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "max_num_seqs": 64,
+    "max_num_batched_tokens": 512,
+    "kv_cache_memory_bytes": 1 << 30,
+    "gpu_memory_utilization": 0.1,
+}
+SGLANG_OPTIONS = {
+    "device": "cpu",
+    "dtype": "float32",
+    "attention_backend": "torch_native",
+    "sampling_backend": "pytorch",
+    "disable_overlap_schedule": True,
+    "sleep_on_idle": True,
+    "max_total_tokens": 8192,
+    "max_running_requests": 32,
+    "mem_fraction_static": 0.5,
+    "host": HOST,
+}
+_VARIABLES = {
+    "vllm": {
+        "VLLM_TARGET_DEVICE": "cpu",
+        "VLLM_HOST_IP": HOST,
+        "VLLM_LOOPBACK_IP": HOST,
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_DO_NOT_TRACK": "1",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_SERVER_DEV_MODE": "1",
+    },
+    "sglang": {"SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1", "SGLANG_HOST_IP": HOST},
+    "dynamo": {
+        "OTEL_EXPORT_ENABLED": "0",
+        "DYN_TCP_RPC_HOST": HOST,
+        "DYN_TCP_RESPONSE_STREAM_HOST": HOST,
+        "DYN_EVENT_PLANE_HOST": HOST,
+        "DYN_SYSTEM_HOST": HOST,
+        "DYN_HTTP_RPC_HOST": HOST,
+    },
+}
+
+
+def python_of(engine: str) -> str:
+    """Megatron and the TensorRT-LLM stand-in run in the project's own environment."""
+    return str(install(engine) / "bin/python") if engine in _VARIABLES else sys.executable
+
+
+def environment(engine: str, scratch: Path) -> dict[str, str]:
+    paths = [ROOT, ROOT / "src"]
+    if engine == "sglang":
+        paths.append(ROOT / "engines/sglang_on_cpu")
+    elif engine == "trtllm":
+        paths.append(ROOT / "engines/trtllm_stand_in")
+    elif engine.startswith("megatron"):
+        paths.append(install(engine))
+    variables = os.environ | _VARIABLES.get(engine, {})
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # or every start compiles torch again
+    return variables | {
+        "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "DO_NOT_TRACK": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/rendezvous",
+        "DYN_FILE_KV": str(scratch / "discovery"),
+    }
+
+
+def free_port() -> int:
+    with socket.create_server((HOST, 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextmanager
+def serve(
+    engine: str,
+    model: Path,
+    port: int | None = None,
+    arguments: Sequence[str] = (),
+    log: Path | None = None,
+) -> Iterator[str]:
+    """Run the engine's server, and yield its URL once it is ready.
+
+    Dynamo runs over an SGLang server: its own, or the one whose URL is in `arguments`.
+    """
+    port = port or free_port()
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        if engine == "dynamo" and not arguments:
+            arguments = [stack.enter_context(serve("sglang", model, log=log))]
+        output = stack.enter_context(log.open("a")) if log else None
+        processes = [
+            stack.enter_context(running(command, environment(engine, scratch), output))
+            for command in _commands(engine, model, port, list(arguments), scratch)
+        ]
+        url = f"http://{HOST}:{port}"
+        deadline = time.monotonic() + _START_SECONDS
+        while not _is_ready(engine, url):
+            if any(each.poll() is not None for each in processes) or time.monotonic() > deadline:
+                tail = log.read_text(errors="replace")[-4000:] if log else ""
+                raise RuntimeError(f"{engine} did not start.\n{tail}")
+            time.sleep(0.25)
+        yield url
+
+
+@contextmanager
+def running(command, variables=None, output=None) -> Iterator[subprocess.Popen]:
+    """A process in a group of its own, so that its children end with it."""
+    process = subprocess.Popen(
+        list(map(str, command)), env=variables, stdout=output, stderr=output, start_new_session=True
+    )
+    try:
+        yield process
+    finally:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(5)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _commands(engine: str, model: Path, port: int, arguments: list[str], scratch: Path) -> list:
+    python = python_of(engine)
+    if engine == "vllm":
+        flags = _flags(VLLM_OPTIONS | {"host": HOST, "port": port, "max_model_len": CONTEXT})
+        return [[python, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags, *arguments]]
+    if engine == "sglang":
+        flags = _flags(SGLANG_OPTIONS | {"port": port, "context_length": CONTEXT})
+        return [[python, "-m", "sglang.launch_server", "--model-path", model, *flags, *arguments]]
+    if engine == "dynamo":
+        planes = ["--discovery-backend", "file", "--request-plane", "tcp", "--event-plane", "zmq"]
+        return [
+            [python, "-m", "dynamo.frontend", "--http-host", HOST, "--http-port", port, *planes],
+            [python, ROOT / "engines/dynamo_worker.py", model, *arguments],
+        ]
+    if engine == "llamacpp":
+        from engines.to_gguf import convert
+
+        convert(model, scratch / "model.gguf")
+        server = [install(engine) / "bin/llama-server", "-m", scratch / "model.gguf"]
+        exact = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
+        place = ["--host", HOST, "--port", port, "--offline", "--no-ui"]
+        return [[*server, *exact, *place, "--ctx-size", CONTEXT, *arguments]]
+    module = "tensorrt_llm.serve" if engine == "trtllm" else "engines.megatron_scripted"
+    return [[python, "-m", module, model, port, *arguments]]
+
+
+def _flags(options: dict) -> list[str]:
+    spelled = {f"--{name.replace('_', '-')}": value for name, value in options.items()}
+    return [flag if value is True else f"{flag}={value}" for flag, value in spelled.items()]
+
+
+def _is_ready(engine: str, url: str) -> bool:
+    route = "/v1/models" if engine == "dynamo" else "/health"
+    try:
+        with urllib.request.urlopen(url + route, timeout=30) as reply:
+            return engine != "dynamo" or bool(json.load(reply)["data"])
+    except OSError:
+        return False

@@ -1,0 +1,1 @@
+"""One module for each outside engine: its dialect, and its paths."""

@@ -1,0 +1,92 @@
+"""Dynamo's frontend. Which engine is behind it is hidden, so what any of them needs is sent."""
+
+from dataclasses import replace
+from typing import Any
+
+from endstop.backends.engines.sglang import TOP_K_WITH_TOP_P
+from endstop.backends.outside import dialect as d
+from endstop.backends.outside.backend import OutsideBackend
+from endstop.backends.outside.connection import with_extra
+from endstop.backends.outside.openai_logprobs import read_named_logprobs
+from endstop.backends.outside.server_connection import Reading, ServerConnection
+from endstop.backends.protocol import Opening
+from endstop.contract.support import Support
+from endstop.grammar.ebnf import with_endings
+
+DIALECT = d.Dialect(
+    settings={
+        **d.ON_THE_CLIENT,
+        **{name: d.native(name) for name in ("max_tokens", "top_k", "top_p", "min_p", "seed")},
+        **{name: d.native(name) for name in ("stop_token_ids", "ignore_eos", "logprobs")},
+        "temperature": d.native("temperature", 0, 2),
+        # Its own min_tokens may pass over a stop token and leave it in the ids.
+        "min_tokens": d.emulated("a stop token that comes too early is drawn again"),
+        "repetition_penalty": d.Entry(
+            Support.APPROXIMATE,
+            "repetition_penalty",
+            "an SGLang worker counts the output but not the prompt",
+            "use presence_penalty",
+            low=0,
+            high=2,
+        ),
+        "presence_penalty": d.native("presence_penalty", -2, 2),
+        "frequency_penalty": d.native("frequency_penalty", -2, 2),
+        "logit_bias": d.refused("its frontend does not pass it to the worker"),
+        "prompt_logprobs": d.refused("its frontend does not return them"),
+        **d.constraints(d.emulated("with a rule added for each stop id", "guided_grammar")),
+    },
+    quirks=(
+        replace(TOP_K_WITH_TOP_P, reason="an SGLang worker measures top_p before top_k's cut"),
+        d.Quirk(
+            "min_p",
+            Support.APPROXIMATE,
+            lambda params: params.min_p and params.top_p < 1,
+            "a vLLM worker applies min_p before top_p, not after",
+            "use one of them",
+        ),
+    ),
+    top_k_off=-1,
+    max_stop_ids=32,
+    ignore_eos_drops_stops=True,
+    grammar_text=with_endings,
+    allows_by="grammar",
+    # Raw logprobs come after the edits on SGLang and TensorRT-LLM workers.
+    logprob_stages=d.MODE_STAGES | {"raw": d.RAW_AFTER_EDITS},
+)
+
+
+def open_backend(opening: Opening) -> OutsideBackend:
+    return OutsideBackend("dynamo", opening, Server(opening))
+
+
+class Server(ServerConnection):
+    name = "dynamo"
+    dialect = DIALECT
+    route = "/v1/completions"
+
+    async def start(self) -> None:
+        self.context_length = (await self.find_model()).get("context_window")
+
+    async def tokenize(self, text: str) -> list[int] | None:
+        body = {"model": self.model_name, "prompt": text, "max_tokens": 1}
+        reply = await self.http.json(
+            self.route, body | {"nvext": {"extra_fields": ["prompt_token_ids"]}}
+        )
+        return (reply.get("nvext") or {}).get("prompt_token_ids")
+
+    def payload(self, leg: d.Leg) -> dict[str, Any]:
+        fields = self.dialect.spell(leg.params) | {
+            "model": self.model_name,
+            "prompt": leg.prompt_token_ids,
+            "stream": leg.streamed,
+            "return_tokens_as_token_ids": True,
+            "nvext": {"extra_fields": ["completion_token_ids"]},
+        }
+        return with_extra(fields, leg, self.dialect)
+
+    def read(self, event: Any, reading: Reading) -> None:
+        reading.chunk.token_ids += (event.get("nvext") or {}).get("completion_token_ids") or ()
+        for choice in event["choices"]:
+            if choice.get("logprobs"):
+                read_named_logprobs(choice["logprobs"], reading)
+            reading.finish(choice.get("finish_reason"))

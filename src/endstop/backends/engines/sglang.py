@@ -1,0 +1,216 @@
+"""SGLang: `Engine` in process, and /generate. Both take and give the same dicts."""
+
+import asyncio
+import uuid
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from endstop.backends.outside import dialect as d
+from endstop.backends.outside.backend import OutsideBackend
+from endstop.backends.outside.connection import likeliest, with_extra
+from endstop.backends.outside.in_process import InProcessConnection
+from endstop.backends.outside.server_connection import Reading, ServerConnection
+from endstop.backends.protocol import Opening
+from endstop.contract.errors import EngineError, EngineUnavailableError
+from endstop.contract.sample import Chunk
+from endstop.contract.support import Support
+from endstop.grammar.ebnf import with_endings
+
+TOP_K_WITH_TOP_P = d.Quirk(
+    "top_p",
+    Support.APPROXIMATE,
+    lambda params: params.top_k and params.top_p < 1,
+    "SGLang measures top_p before top_k's cut, so more tokens survive",
+    "use one of them",
+)
+DIALECT = d.Dialect(
+    settings={
+        **d.ON_THE_CLIENT,
+        **{name: d.native(name) for name in ("temperature", "top_k", "top_p", "min_p")},
+        **{name: d.native(name) for name in ("logit_bias", "stop_token_ids", "ignore_eos")},
+        "max_tokens": d.native("max_new_tokens"),
+        "min_tokens": d.native("min_new_tokens"),
+        "repetition_penalty": d.Entry(
+            Support.APPROXIMATE,
+            "repetition_penalty",
+            "it counts the output but not the prompt",
+            "use presence_penalty",
+            low=0,
+            high=2,
+        ),
+        "presence_penalty": d.native("presence_penalty", -2, 2),
+        "frequency_penalty": d.native("frequency_penalty", -2, 2),
+        "seed": d.native("sampling_seed"),
+        "stop": d.emulated("sent if there are up to 32, and matched again on the ids", "stop"),
+        "logprobs": d.Entry(Support.NATIVE),
+        "prompt_logprobs": d.Entry(Support.NATIVE),
+        **d.constraints(d.emulated("with a rule added for each stop id", "ebnf")),
+    },
+    quirks=(TOP_K_WITH_TOP_P,),
+    top_k_off=-1,
+    max_stop_strings=32,
+    ignore_eos_drops_stops=True,
+    bans_stop_set=True,  # beside a grammar that ends early, it would leave no token to sample
+    grammar_text=with_endings,
+    allows_by="bias",
+    logprob_stages={"tempered": d.MODE_STAGES["tempered"], "raw": d.RAW_AFTER_EDITS},
+)
+_IGNORED_SEED = d.approximate(
+    None, "this version ignores seeds", "start it with --enable-deterministic-inference"
+)
+
+
+def open_backend(opening: Opening) -> OutsideBackend:
+    return OutsideBackend("sglang", opening, Server(opening) if opening.url else InProcess(opening))
+
+
+def _dialect_for(info: dict[str, Any]) -> d.Dialect:
+    """From the server's arguments and version."""
+    dialect = DIALECT
+    # Nothing but the version tells: 0.x takes a seed in either case.
+    if str(info.get("version")).startswith("0.") and not info.get("enable_deterministic_inference"):
+        dialect = dialect.changed({"seed": _IGNORED_SEED})
+    if info.get("skip_tokenizer_init"):
+        client_only = {
+            "stop": d.ON_THE_CLIENT["stop"],
+            "grammar": d.emulated("checked on the client"),
+        }
+        dialect = dialect.changed(client_only, max_stop_strings=0, bans_stop_set=False)
+    return dialect
+
+
+def _context_length(info: dict[str, Any]) -> int | None:
+    """It keeps a few tokens of its context in reserve, and tells only the longest prompt."""
+    longest_prompt: int | None = info.get("max_req_input_len")
+    return longest_prompt
+
+
+def _request(dialect: d.Dialect, leg: d.Leg) -> dict[str, Any]:
+    params, fields = leg.params, dialect.spell(leg.params)
+    if params.logit_bias:
+        fields["logit_bias"] = {str(token): bias for token, bias in params.logit_bias.items()}
+    scores_prompt = params.prompt_logprobs is not None
+    return {
+        "rid": uuid.uuid4().hex,
+        "input_ids": leg.prompt_token_ids,
+        "sampling_params": with_extra(fields, leg, dialect),
+        "stream": leg.streamed,
+        "return_logprob": scores_prompt or params.logprobs is not None,
+        "logprob_start_len": 0 if scores_prompt else -1,
+        "top_logprobs_num": params.logprobs or params.prompt_logprobs or 0,
+    }
+
+
+def _read(event: dict[str, Any], reading: Reading) -> None:
+    meta, token_ids, chunk = event["meta_info"], event.get("output_ids") or [], reading.chunk
+    # Events are cumulative, or incremental if the server was so started. Either ends at the count.
+    new = max(0, meta.get("completion_tokens", 0) - reading.seen)
+    reading.seen += new
+    if new > len(token_ids):
+        raise EngineError("SGLang's reply lacks some of its output ids.")
+    if new:
+        chunk.token_ids += token_ids[-new:]
+        if reading.top_count is not None:
+            reading.logprobs += [each[0] for each in meta["output_token_logprobs"][-new:]]
+        if reading.top_count:
+            reading.top_logprobs += _tops(meta["output_top_logprobs"][-new:], reading.top_count)
+    if (count := reading.leg.params.prompt_logprobs) is not None:
+        chunk.prompt_logprobs = [each[0] for each in meta["input_token_logprobs"][1:]]
+        chunk.prompt_top_logprobs = _tops(meta["input_top_logprobs"][1:], count) if count else None
+    if finish := meta.get("finish_reason"):
+        if finish["type"] == "abort" and (status := finish.get("status_code")):
+            kind = EngineUnavailableError if status >= 500 else EngineError
+            raise kind(f"SGLang gave up the request: {finish.get('message')}")
+        reading.finish(finish["type"])
+        extras = ("weight_versions", "routed_experts")
+        chunk.extra = {name: meta[name] for name in extras if meta.get(name)}
+
+
+def _tops(rows: list[Any], count: int) -> list[dict[int, float]]:
+    return [likeliest([(each[1], each[0]) for each in row], count) for row in rows]
+
+
+class Server(ServerConnection):
+    name = "sglang"
+    dialect = DIALECT
+    route = "/generate"
+
+    async def start(self) -> None:
+        info = await self.http.optional("/server_info")
+        info = info or await self.http.optional("/get_server_info") or {}
+        self.dialect, self.context_length = _dialect_for(info), _context_length(info)
+
+    async def tokenize(self, text: str) -> list[int] | None:
+        if not self.dialect.has("stop"):
+            return None
+        body = {"model": self.model_name, "prompt": text, "add_special_tokens": False}
+        return list((await self.http.json("/tokenize", body))["tokens"])
+
+    def payload(self, leg: d.Leg) -> dict[str, Any]:
+        return _request(self.dialect, leg)
+
+    def read(self, event: Any, reading: Reading) -> None:
+        _read(event, reading)
+
+    def abandon(self, payload: dict[str, Any]) -> None:
+        # It notices a dropped connection only after some seconds.
+        self.http.post_later("/abort_request", {"rid": payload["rid"]})
+
+
+class InProcess(InProcessConnection):
+    name = "sglang"
+    dialect = DIALECT
+
+    def start_engine(self, opening: Opening, arguments: dict[str, Any]) -> Any:
+        checkpoint = opening.checkpoint
+        ours = {
+            "model_path": checkpoint.model,
+            "revision": checkpoint.revision,
+            "trust_remote_code": checkpoint.trust_remote_code,
+            "context_length": opening.max_model_len,
+        }
+        return self.require("sglang").Engine(**ours | arguments)
+
+    async def start(self) -> None:
+        manager, arguments = self.engine.tokenizer_manager, self.engine.server_args
+        flags = ("enable_deterministic_inference", "skip_tokenizer_init")
+        info = {name: getattr(arguments, name, False) for name in flags}
+        info["version"] = self.require("sglang").__version__
+        info["max_req_input_len"] = manager.max_req_input_len
+        self.dialect, self.context_length = _dialect_for(info), _context_length(info)
+
+    async def tokenize(self, text: str) -> list[int] | None:
+        tokenizer = self.engine.tokenizer_manager.tokenizer
+        return tokenizer and list(tokenizer.encode(text, add_special_tokens=False))
+
+    def owner_loop(self) -> asyncio.AbstractEventLoop | None:
+        # Its first request ties it to a loop. A user's engine must stay on its own.
+        tied: asyncio.AbstractEventLoop | None = self.engine.tokenizer_manager.event_loop
+        return tied or (None if self.owns_engine else self.engine.loop)
+
+    def payload(self, leg: d.Leg) -> dict[str, Any]:
+        return _request(self.dialect, leg)
+
+    async def run_here(self, leg: d.Leg) -> AsyncGenerator[Chunk, None]:
+        request, reading = self.payload(leg), Reading(leg)
+        try:
+            reply = await self.engine.async_generate(**request)
+            if not leg.streamed:
+                _read(reply, reading)
+                yield reading.chunk
+                return
+            async with aclosing(reply) as events:
+                try:
+                    async for event in events:
+                        _read(event, reading)
+                        yield reading.take()
+                finally:
+                    self._abort(request, reading)  # while it still knows the request
+        finally:
+            self._abort(request, reading)
+
+    def _abort(self, request: dict[str, Any], reading: Reading) -> None:
+        if not reading.finished:
+            reading.finished = True
+            self.engine.tokenizer_manager.abort_request(request["rid"])

@@ -1,0 +1,222 @@
+"""vLLM: `AsyncLLM` in process, and `vllm serve` by its token route or by /v1/completions."""
+
+import asyncio
+import uuid
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from endstop.backends.outside import dialect as d
+from endstop.backends.outside.backend import OutsideBackend
+from endstop.backends.outside.connection import from_logprob_maps, likeliest, with_extra
+from endstop.backends.outside.in_process import InProcessConnection
+from endstop.backends.outside.openai_logprobs import read_named_logprobs, token_id_in
+from endstop.backends.outside.server_connection import Reading, ServerConnection
+from endstop.backends.protocol import Opening
+from endstop.contract.errors import EngineError, SettingError
+from endstop.contract.sample import Chunk
+from endstop.contract.support import Support
+from endstop.grammar.ebnf import names_tokens
+
+DIALECT = d.Dialect(
+    settings={
+        **d.ON_THE_CLIENT,
+        **{
+            name: d.native(name) for name in ("max_tokens", "min_tokens", "top_k", "top_p", "min_p")
+        },
+        **{name: d.native(name) for name in ("repetition_penalty", "logit_bias", "bad_words")},
+        **{name: d.native(name) for name in ("seed", "stop_token_ids", "ignore_eos")},
+        "temperature": d.native("temperature", 0, 2),
+        "presence_penalty": d.native("presence_penalty", -2, 2),
+        "frequency_penalty": d.native("frequency_penalty", -2, 2),
+        "stop": d.emulated("sent if there are up to 4, and matched again on the ids", "stop"),
+        "logprobs": d.native("logprobs"),
+        "prompt_logprobs": d.native("prompt_logprobs"),
+        **d.constraints(d.native("structured_outputs")),
+    },
+    quirks=(
+        d.Quirk(
+            "temperature",
+            Support.APPROXIMATE,
+            lambda params: 0 < params.temperature < 0.01,
+            "it raises a temperature under 0.01 to 0.01",
+            "use 0, or at least 0.01",
+        ),
+        d.Quirk(
+            "min_p",
+            Support.APPROXIMATE,
+            lambda params: params.min_p and params.top_p < 1,
+            "it applies min_p before top_p, not after",
+            "use one of them",
+        ),
+    ),
+    top_k_off=-1,
+    max_stop_strings=4,
+    # Its limit is 128, counted again after it adds the checkpoint's EOS ids. Passing it only then
+    # ends the engine's input thread, and every later request hangs.
+    max_stop_ids=112,
+    bans_stop_set=True,
+    bans_stop_set_under_grammar=True,
+    # It compiles EBNF against a vocabulary without special tokens, so none can be named.
+    grammar_text=lambda ebnf, _: None if names_tokens(ebnf) else ebnf,
+    allows_by="list",
+    logprob_stages={mode: d.MODE_STAGES[mode] for mode in ("raw", "processed")},
+)
+WITHOUT_TOKENIZER: dict[str, Any] = {
+    "settings": {
+        **{name: d.ON_THE_CLIENT[name] for name in ("stop", "bad_words")},
+        "grammar": d.emulated("checked on the client, and a banned token is drawn again"),
+    },
+    "max_stop_strings": 0,
+}
+TOKEN_ROUTE = "/inference/v1/generate"
+
+
+def open_backend(opening: Opening) -> OutsideBackend:
+    return OutsideBackend("vllm", opening, Server(opening) if opening.url else InProcess(opening))
+
+
+def _sampling_params(dialect: d.Dialect, leg: d.Leg) -> dict[str, Any]:
+    fields = dialect.spell(leg.params)
+    if "structured_outputs" in fields:
+        fields["structured_outputs"] = {"grammar": fields["structured_outputs"]}
+    if leg.allowed_token_ids:
+        fields["allowed_token_ids"] = leg.allowed_token_ids
+    # Its stop strings are searched in its text, so that text must hold all that ours does.
+    return fields | {"skip_special_tokens": False, "spaces_between_special_tokens": False}
+
+
+def _with_max_logprobs(dialect: d.Dialect, most: int) -> d.Dialect:
+    names = ("logprobs", "prompt_logprobs") if most >= 0 else ()
+    return dialect.changed({name: d.native(name, 0, most) for name in names})
+
+
+class Server(ServerConnection):
+    name = "vllm"
+    dialect = DIALECT
+    route = TOKEN_ROUTE
+
+    async def start(self) -> None:
+        self.context_length = (await self.find_model()).get("max_model_len")
+        # This stop string is refused just where there is no tokenizer.
+        trial = {"token_ids": [0], "sampling_params": {"max_tokens": 1, "stop": ["."]}}
+        try:
+            if await self.http.optional(TOKEN_ROUTE, trial | {"model": self.model_name}) is None:
+                self.route = "/v1/completions"
+        except EngineError as error:
+            if error.status != 400:
+                raise
+            self.dialect = DIALECT.changed(**WITHOUT_TOKENIZER)
+
+    async def tokenize(self, text: str) -> list[int] | None:
+        if not self.dialect.has("stop"):
+            return None
+        body = {"model": self.model_name, "prompt": text, "add_special_tokens": False}
+        return list((await self.http.json("/tokenize", body))["tokens"])
+
+    def payload(self, leg: d.Leg) -> dict[str, Any]:
+        fields = _sampling_params(self.dialect, leg)
+        request = {"model": self.model_name, "stream": leg.streamed}
+        if self.route == TOKEN_ROUTE:
+            fields = with_extra(fields, leg, self.dialect)
+            return request | {"token_ids": leg.prompt_token_ids, "sampling_params": fields}
+        by_id = {"return_token_ids": True, "return_tokens_as_token_ids": True}
+        fields |= request | by_id | {"prompt": leg.prompt_token_ids}
+        return with_extra(fields, leg, self.dialect)
+
+    def read(self, event: Any, reading: Reading) -> None:
+        chunk, top_count = reading.chunk, reading.top_count
+        for choice in event["choices"]:
+            chunk.token_ids += choice["token_ids"] or ()
+            logprobs = choice.get("logprobs")
+            if logprobs and "content" not in logprobs:
+                read_named_logprobs(logprobs, reading)
+            elif logprobs:
+                for each in logprobs["content"] or ():
+                    reading.logprobs.append(each["logprob"])
+                    if top_count:
+                        pairs = [(_token_id(top), top["logprob"]) for top in each["top_logprobs"]]
+                        reading.top_logprobs.append(likeliest(pairs, top_count))
+            if choice.get("finish_reason"):
+                reading.finish(choice["finish_reason"])
+                extras = ("weight_versions", "routed_experts")
+                chunk.extra = {name: choice[name] for name in extras if choice.get(name)}
+            if (count := reading.leg.params.prompt_logprobs) is not None:
+                rows = (event.get("prompt_logprobs") or choice["prompt_logprobs"])[1:]
+                values = [{int(t): each["logprob"] for t, each in row.items()} for row in rows]
+                _add_prompt_logprobs(chunk, reading.leg, values, count)
+
+
+def _token_id(entry: dict[str, Any]) -> int:
+    return int(entry["token_id"]) if "token_id" in entry else token_id_in(entry["token"])
+
+
+def _add_prompt_logprobs(
+    chunk: Chunk, leg: d.Leg, rows: list[dict[int, float]], count: int
+) -> None:
+    chunk.prompt_logprobs = [row[t] for t, row in zip(leg.prompt_token_ids[1:], rows, strict=True)]
+    chunk.prompt_top_logprobs = [likeliest(row.items(), count) for row in rows]
+
+
+class InProcess(InProcessConnection):
+    name = "vllm"
+    dialect = DIALECT
+
+    def start_engine(self, opening: Opening, arguments: dict[str, Any]) -> Any:
+        checkpoint = opening.checkpoint
+        mode = "raw" if opening.params.logprobs_mode == "raw" else "processed"
+        ours = {
+            "model": checkpoint.model,
+            "revision": checkpoint.revision,
+            "trust_remote_code": checkpoint.trust_remote_code,
+            "max_model_len": opening.max_model_len,
+            "logprobs_mode": f"{mode}_logprobs",
+            "max_logprobs": 100,
+        }
+        engine_arguments = self.require("vllm").AsyncEngineArgs(**ours | arguments)
+        return self.require("vllm.v1.engine.async_llm").AsyncLLM.from_engine_args(engine_arguments)
+
+    async def start(self) -> None:
+        if not hasattr(self.engine, "output_handler"):
+            raise SettingError("engine should be a vLLM AsyncLLM; its blocking LLM cannot stream.")
+        config = self.engine.model_config
+        self.context_length = config.max_model_len
+        if config.logprobs_mode.endswith("_logprobs"):
+            self.logprobs_mode = config.logprobs_mode.removesuffix("_logprobs")
+        self.dialect = _with_max_logprobs(DIALECT, config.max_logprobs)
+        if config.skip_tokenizer_init:
+            self.dialect = self.dialect.changed(**WITHOUT_TOKENIZER)
+
+    async def tokenize(self, text: str) -> list[int] | None:
+        tokenizer = getattr(self.engine, "tokenizer", None) if self.dialect.has("stop") else None
+        return tokenizer and list(tokenizer.encode(text, add_special_tokens=False))
+
+    def owner_loop(self) -> asyncio.AbstractEventLoop | None:
+        handler = self.engine.output_handler
+        return handler and handler.get_loop()  # type: ignore[no-any-return]
+
+    def payload(self, leg: d.Leg) -> dict[str, Any]:
+        fields = _sampling_params(self.dialect, leg) | {"detokenize": bool(leg.params.stop)}
+        return with_extra(fields, leg, self.dialect)
+
+    async def run_here(self, leg: d.Leg) -> AsyncGenerator[Chunk, None]:
+        api, fields = self.require("vllm.sampling_params"), self.payload(leg)
+        if grammar := fields.get("structured_outputs"):
+            fields["structured_outputs"] = api.StructuredOutputsParams(**grammar)
+        kind = api.RequestOutputKind.DELTA if leg.streamed else api.RequestOutputKind.FINAL_ONLY
+        params = api.SamplingParams(**fields, output_kind=kind)
+        prompt = {"prompt_token_ids": leg.prompt_token_ids}
+        # Closing its generator aborts the request.
+        async with aclosing(self.engine.generate(prompt, params, uuid.uuid4().hex)) as results:
+            async for result in results:
+                [output] = result.outputs
+                if output.finish_reason == "error":
+                    raise EngineError("vLLM ended the request with the finish reason 'error'.")
+                token_ids = list(output.token_ids)
+                chunk = from_logprob_maps(token_ids, output.logprobs or (), leg.params.logprobs)
+                chunk.aborted = output.finish_reason == "abort"
+                if (count := leg.params.prompt_logprobs) is not None:
+                    rows = list(result.prompt_logprobs)[1:]
+                    values = [{t: each.logprob for t, each in row.items()} for row in rows]
+                    _add_prompt_logprobs(chunk, leg, values, count)
+                yield chunk

@@ -1,0 +1,50 @@
+"""Checks an engine's tokens against the contract's bans: grammar, bad words and `min_tokens`."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from endstop.backends.protocol import Job
+from endstop.contract.errors import SamplingError
+
+
+class Bans:
+    def __init__(self, job: Job, vocab_size: int) -> None:
+        self.output = list(job.sample.output_token_ids)
+        self.rejected: list[int] = []  # the banned tokens that came for the next place
+        self._sample = job.sample
+        self._vocab_size = vocab_size
+        self._cursor = job.grammar.cursor(job.sample) if job.grammar else None
+
+    def take(self, token_ids: list[int]) -> int:
+        """Add tokens to the output up to the first banned one, and return how many that was."""
+        sample, before = self._sample, len(self.output)
+        rejected = []
+        if not (self._cursor or sample.bad_word_ids) and sample.may_stop(self.output):
+            self.output += token_ids
+        else:
+            for token in token_ids:
+                if not self._advance(token):
+                    rejected.append(token)
+                    break
+                self.output.append(token)
+        self.rejected = rejected if len(self.output) > before else self.rejected + rejected
+        return len(self.output) - before
+
+    def allowed(self) -> NDArray[np.bool_]:
+        """The tokens that may come next: [vocabulary]."""
+        mask = np.ones(self._vocab_size, np.bool_)
+        if self._cursor:
+            mask &= self._cursor.allowed(self._sample.may_stop(self.output))[: self._vocab_size]
+        mask[self._sample.banned_after(self.output)] = False
+        if not mask.any():
+            raise SamplingError("Every token is banned, so none can be sampled.")
+        return mask
+
+    def _advance(self, token: int) -> bool:
+        if token in self._sample.banned_after(self.output):
+            return False
+        if self._cursor is None or not 0 <= token < self._vocab_size:  # the record reports those
+            return True
+        if token in self._sample.ending_ids:
+            return bool(self.allowed()[token])
+        return self._cursor.try_consume(token)

@@ -1,0 +1,81 @@
+"""One path to an outside engine, and the options that all paths take."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
+
+from endstop.backends.outside.dialect import Dialect, Leg
+from endstop.contract.completion import TopLogprobs
+from endstop.contract.errors import SettingError
+from endstop.contract.sample import Chunk
+from endstop.contract.values import Mode
+
+_NO_MASS = -9999.0  # what HTTP servers write for minus infinity
+
+
+class CommonOptions(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    max_concurrency: PositiveInt | None = None
+    max_retries: NonNegativeInt = 5
+    always_stream: bool = False
+    engine_logprobs_mode: Mode | None = None
+
+
+class Connection(ABC):
+    """Spells legs for an engine and reads its replies. `start` may swap the dialect."""
+
+    dialect: Dialect
+    options: CommonOptions
+    context_length: int | None = None  # the engine's, where it tells
+    logprobs_mode: str | None = None  # the same
+    concurrency = 1024
+
+    async def start(self) -> None:  # noqa: B027
+        """Find out the engine's features."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Free what the connection holds."""
+
+    async def tokenize(self, text: str) -> list[int] | None:
+        """The engine's own ids for a text, if it can tell."""
+        return None
+
+    @abstractmethod
+    def payload(self, leg: Leg) -> dict[str, Any]:
+        """All that the engine is sent for the leg."""
+
+    @abstractmethod
+    def run(self, leg: Leg) -> AsyncGenerator[Chunk, None]:
+        """Yield the leg's tokens. Closing the generator aborts the leg."""
+
+
+def with_extra(fields: dict[str, Any], leg: Leg, dialect: Dialect) -> dict[str, Any]:
+    """Add `extra`, which may not restate a setting in the engine's spelling either."""
+    extra = leg.params.extra
+    if not extra:
+        return fields
+    ours = fields.keys() | {entry.field for entry in dialect.settings.values()}
+    if restated := [name for name in extra if name in ours]:
+        raise SettingError(f"extra may not set {restated[0]!r}, which Endstop sends itself.")
+    return fields | extra
+
+
+def likeliest(pairs: Iterable[tuple[int, float | None]], count: int) -> TopLogprobs:
+    """An engine's top logprobs in the contract's form. Engines add the sampled token to them."""
+    finite = {token: value for token, value in pairs if value is not None and value > _NO_MASS}
+    return dict(sorted(finite.items(), key=lambda pair: (-pair[1], pair[0]))[:count])
+
+
+def from_logprob_maps(
+    token_ids: list[int], maps: Iterable[Mapping[int, Any]], top_count: int | None
+) -> Chunk:
+    """A chunk from one `{id: Logprob}` for each token, as vLLM and TensorRT-LLM give."""
+    chunk = Chunk(token_ids)
+    if top_count is not None:
+        rows = [{token: float(each.logprob) for token, each in row.items()} for row in maps]
+        chunk.logprobs = [row[token] for token, row in zip(token_ids, rows, strict=True)]
+        chunk.top_logprobs = [likeliest(row.items(), top_count) for row in rows]
+    return chunk

@@ -1,0 +1,135 @@
+"""A dialect states, as data, how one engine spells each setting and how far it honours it."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
+
+from endstop.contract.params import SamplingParams
+from endstop.contract.support import Support
+
+# The steps from the model's logits to the draw. A logprob mode is the set of those it reflects.
+Stages = frozenset[Literal["edits", "temperature", "filters"]]
+MODE_STAGES: dict[str, Stages] = {
+    "raw": frozenset(),
+    "tempered": frozenset({"edits", "temperature"}),
+    "processed": frozenset({"edits", "temperature", "filters"}),
+}
+RAW_AFTER_EDITS: Stages = frozenset({"edits"})
+
+
+@dataclass(frozen=True)
+class Entry:
+    support: Support
+    field: str | None = None  # the engine's name for the setting, if it is ever sent
+    note: str = ""
+    way_out: str = ""
+    low: float = -math.inf  # the engine refuses values outside `low` to `high`
+    high: float = math.inf
+
+
+def native(field: str, low: float = -math.inf, high: float = math.inf) -> Entry:
+    return Entry(Support.NATIVE, field, low=low, high=high)
+
+
+def emulated(how: str, field: str | None = None) -> Entry:
+    return Entry(Support.EMULATED, field, how)
+
+
+def approximate(field: str | None, why: str, way_out: str = "leave it out") -> Entry:
+    return Entry(Support.APPROXIMATE, field, why, way_out)
+
+
+def refused(why: str, way_out: str = "leave it out, or use another backend") -> Entry:
+    return Entry(Support.REFUSED, None, why, way_out)
+
+
+def constraints(entry: Entry) -> dict[str, Entry]:
+    """Every constraint is sent as EBNF, so that XGrammar on the client alone gives its meaning."""
+    return {"grammar": entry} | dict.fromkeys(
+        ("regex", "json_schema", "choice"),
+        entry if entry.support is Support.REFUSED else emulated("compiled to EBNF"),
+    )
+
+
+ON_THE_CLIENT = {
+    "greedy": emulated("spelled as the engine's greedy"),
+    "n": emulated("one request for each sample, with hashed seeds"),
+    "include_stop_str_in_output": emulated("the text is made from the ids"),
+    "skip_special_tokens": emulated("the text is made from the ids"),
+    "stop": emulated("matched on the ids' bytes, then the request is aborted"),
+    "bad_words": emulated("banned by bias, or drawn again when one comes"),
+    "beam_width": refused("its beam search is not the contract's", "use the local backend"),
+    "length_penalty": emulated("it has no effect without beams"),
+    "extra": Entry(Support.NATIVE),
+    "logprobs_mode": Entry(Support.NATIVE),
+}
+
+
+@dataclass(frozen=True)
+class Quirk:
+    """A departure that only some values, or some settings together, bring out."""
+
+    setting: str
+    support: Support
+    applies: Callable[[SamplingParams], object]
+    reason: str
+    way_out: str
+
+
+@dataclass(frozen=True, slots=True)
+class Leg:
+    """One request to an engine. A sample takes one leg, or several where something is emulated."""
+
+    prompt_token_ids: list[int]
+    params: SamplingParams  # just what the engine itself is to do
+    streamed: bool = False
+    allowed_token_ids: list[int] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    settings: Mapping[str, Entry]
+    quirks: tuple[Quirk, ...] = ()
+    top_k_off: int
+    greedy: Mapping[str, Any] = field(default_factory=dict)  # beside temperature 0
+    seed_modulus: int = 2**63
+
+    max_stop_strings: int = 0  # above 0 only if the engine's matching misses no stop
+    max_stop_ids: int = 1024
+    ignore_eos_drops_stops: bool = False
+    # Whether `min_tokens` bans the whole stop set, and whether it is safe beside a grammar.
+    bans_stop_set: bool = False
+    bans_stop_set_under_grammar: bool = False
+    penalties_forget_the_prompt: bool = True
+
+    # From our EBNF and the stop set to the engine's grammar. `None` leaves it to the client.
+    grammar_text: Callable[[str, frozenset[int]], str | None] = lambda ebnf, ending_ids: ebnf
+    # How one token is held to a list of ids.
+    allows_by: Literal["list", "bias", "grammar", "nothing"] = "nothing"
+    # Set where a stream lacks ids or cannot be aborted: short legs stand in for it.
+    max_leg_tokens: int | None = None
+
+    # The modes that the engine may be in. With several, a probe finds out which.
+    logprob_stages: Mapping[str, Stages]
+    picks_logprobs_mode: bool = False  # whether each request may choose among them
+    greedy_is_a_filter: bool = False  # whether processed logprobs of greedy tokens are 0
+
+    def has(self, setting: str) -> bool:
+        return self.settings[setting].field is not None
+
+    def changed(self, settings: Mapping[str, Entry] = {}, **fields: Any) -> Self:
+        """The dialect of another version or path."""
+        return replace(self, settings={**self.settings, **settings}, **fields)
+
+    def spell(self, params: SamplingParams) -> dict[str, Any]:
+        """The engine's fields. Neutral values are sent too, or the engine would use its own."""
+        values = params.__dict__ | {"top_k": params.top_k or self.top_k_off}
+        if params.seed is not None:
+            values["seed"] = params.seed % self.seed_modulus
+        spelled = {
+            entry.field: list(value) if isinstance(value, tuple) else value
+            for name, entry in self.settings.items()
+            if entry.field and (value := values[name]) not in (None, (), {})
+        }
+        return spelled | dict(self.greedy) if params.temperature == 0 else spelled

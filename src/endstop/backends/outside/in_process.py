@@ -1,0 +1,142 @@
+"""What every in-process path shares: its options, and using an engine on the loop that owns it."""
+
+import asyncio
+import importlib
+import threading
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from types import ModuleType
+from typing import Any
+
+from endstop.backends.options import parse_options
+from endstop.backends.outside.connection import CommonOptions, Connection
+from endstop.backends.outside.dialect import Leg
+from endstop.backends.protocol import Opening
+from endstop.contract.errors import EndstopError, EngineError, SettingError
+from endstop.contract.params import SETTING_SPELLINGS
+from endstop.contract.sample import Chunk
+
+
+class InProcessConnection(Connection):
+    """Wraps the `engine` option, or else starts an engine with the options that are not ours."""
+
+    name: str
+
+    def __init__(self, opening: Opening) -> None:
+        arguments = dict(opening.options)
+        self.engine: Any = arguments.pop("engine", None)
+        self.owns_engine = self.engine is None
+        ours = {*CommonOptions.model_fields, *SETTING_SPELLINGS} - {"seed"}
+        own = {k: arguments.pop(k) for k in list(arguments) if k in ours or not self.owns_engine}
+        self.options = parse_options(CommonOptions, self.name, own)
+        self._lent_loop = _LentLoop()
+        if self.owns_engine:
+            with self._typed_errors():
+                self.engine = self.start_engine(opening, arguments)
+
+    def start_engine(self, opening: Opening, arguments: dict[str, Any]) -> Any:
+        raise SettingError(f"The {self.name} backend needs a url, or a running engine=.")
+
+    def owner_loop(self) -> asyncio.AbstractEventLoop | None:
+        """The loop that the engine's own tasks are on, once it has any."""
+        return None
+
+    def run_here(self, leg: Leg) -> AsyncGenerator[Chunk, None]:
+        """`run`, on the engine's loop."""
+        raise NotImplementedError
+
+    async def close(self) -> None:
+        if self.owns_engine:
+            self.engine.shutdown()
+
+    async def run(self, leg: Leg) -> AsyncGenerator[Chunk, None]:
+        owner = self.owner_loop()
+        here = owner is None or owner is asyncio.get_running_loop()
+        chunks = self.run_here(leg) if owner is None or here else self._run_on(owner, leg)
+        with self._typed_errors():
+            async with aclosing(chunks):
+                async for chunk in chunks:
+                    yield chunk
+
+    def require(self, module: str) -> ModuleType:
+        try:
+            return importlib.import_module(module)
+        except ImportError as error:
+            raise EngineError(
+                f"The {self.name} backend cannot import {module} ({error}). Install the engine in "
+                "this environment, or give the url of its server."
+            ) from error
+
+    async def _run_on(
+        self, owner: asyncio.AbstractEventLoop, leg: Leg
+    ) -> AsyncGenerator[Chunk, None]:
+        if owner.is_closed():
+            raise EngineError(f"The event loop that {self.name} was started on has closed.")
+        home = asyncio.get_running_loop()
+        inbox: asyncio.Queue[Chunk | BaseException | None] = asyncio.Queue()
+
+        async def relay() -> None:
+            ending: BaseException | None = None
+            try:
+                async with aclosing(self.run_here(leg)) as chunks:
+                    async for chunk in chunks:
+                        home.call_soon_threadsafe(inbox.put_nowait, chunk)
+            except BaseException as error:
+                ending = error
+            with suppress(RuntimeError):  # our loop has closed
+                home.call_soon_threadsafe(inbox.put_nowait, ending)
+
+        with self._lent_loop.running(owner):
+            relayed, ended = asyncio.run_coroutine_threadsafe(relay(), owner), False
+            try:
+                while isinstance(item := await inbox.get(), Chunk):
+                    yield item
+                ended = True
+                if item is not None:
+                    raise item
+            finally:
+                if not ended and relayed.cancel():
+                    with suppress(TimeoutError):  # the engine aborts before its loop is stopped
+                        async with asyncio.timeout(1):
+                            while isinstance(await inbox.get(), Chunk):
+                                pass
+
+    @contextmanager
+    def _typed_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except EndstopError:
+            raise
+        except Exception as error:
+            raise EngineError(f"{self.name}: {type(error).__name__}: {error}") from error
+
+
+class _LentLoop:
+    """Runs an engine's idle loop in a thread, just while we have requests on it.
+
+    SGLang's `Engine.generate` runs its loop only during a call, and fails if it is running.
+    """
+
+    def __init__(self) -> None:
+        self._users = 0
+        self._stop: Callable[[], None] | None = None
+
+    @contextmanager
+    def running(self, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+        if not self._users and not loop.is_running():
+            thread = threading.Thread(target=loop.run_forever, name="endstop-lent", daemon=True)
+            thread.start()
+
+            def stop() -> None:
+                loop.call_soon_threadsafe(loop.stop)
+                thread.join()
+
+            self._stop = stop
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+            if not self._users and self._stop:
+                self._stop()
+                self._stop = None

@@ -1,0 +1,153 @@
+"""Plans a sample's legs: what the engine is asked to do, and what the client must watch for."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from endstop.backends.outside.bans import Bans
+from endstop.backends.outside.dialect import Dialect, Leg
+from endstop.backends.protocol import Job
+from endstop.contract.limits import MAX_LOGIT_BIAS
+from endstop.contract.seeds import resume_seed
+from endstop.grammar.ebnf import one_token_of
+
+_MAX_LISTED_IDS = 1024  # vLLM's limit on a bias or an allow-list
+_FORCING_BIAS = 1000.0  # beyond any logit, and float32 still resolves 1e-4 there
+_FIRST_LEG_TOKENS = 16
+
+
+class Plan:
+    def __init__(self, dialect: Dialect, job: Job, always_stream: bool = False) -> None:
+        sample, params = job.sample, job.sample.params
+        self._dialect, self._sample, self._params = dialect, sample, params
+        self._watched = job.streamed or always_stream
+        fresh = not sample.output_token_ids
+
+        self._grammar = None
+        if job.grammar and fresh and dialect.has("grammar"):
+            self._grammar = dialect.grammar_text(job.grammar.ebnf, sample.ending_ids)
+        self._sends_bad_words = dialect.has("bad_words") and fresh
+        self._has_all_stop_ids = len(sample.ending_ids) <= dialect.max_stop_ids
+        self.keeps_penalty_counts = dialect.penalties_forget_the_prompt and bool(
+            params.presence_penalty or params.frequency_penalty
+        )
+
+        needs_min_tokens = bool(sample.stop_set) and not sample.may_stop(sample.output_token_ids)
+        self._sends_min_tokens = (
+            needs_min_tokens
+            and (dialect.bans_stop_set_under_grammar if job.grammar else dialect.bans_stop_set)
+            and self._has_all_stop_ids
+            and not params.ignore_eos  # engines ban their EOS all the same
+        )
+        self._biases_stop_set = (
+            needs_min_tokens
+            and dialect.has("logit_bias")
+            and not (self._sends_min_tokens or job.grammar)
+        )
+
+        # The settings that are upheld by throwing a banned token away and drawing again.
+        self.redrawn: list[str] = []
+        if needs_min_tokens and not (self._sends_min_tokens or self._biases_stop_set):
+            self.redrawn.append("min_tokens")
+        longest_banned_by_bias = 1 if dialect.has("logit_bias") else 0
+        if not self._sends_bad_words and any(
+            len(word) > longest_banned_by_bias for word in sample.bad_word_ids
+        ):
+            self.redrawn.append("bad_words")
+        if params.constraint and self._grammar is None:
+            self.redrawn.append(params.constraint)
+
+    def next_leg(self, bans: Bans) -> Leg:
+        """The leg after `bans.output`. After a token was thrown away, it is one token long."""
+        sample, params, dialect = self._sample, self._params, self._dialect
+        done, redraws = len(bans.output), len(bans.rejected)
+        first = not done and not redraws
+        still_banned = params.min_tokens - done
+        bias = dict(params.logit_bias or {})
+        asked: dict[str, Any] = {
+            **dict.fromkeys(("regex", "json_schema", "choice", "prompt_logprobs")),
+            "max_tokens": sample.max_tokens - done,
+            "min_tokens": max(0, still_banned) if self._sends_min_tokens else 0,
+            "stop_token_ids": tuple(sorted(sample.ending_ids)[: dialect.max_stop_ids]),
+            "ignore_eos": params.ignore_eos and not params.constraint,
+            "grammar": self._grammar if first else None,
+            "bad_words": params.bad_words if self._sends_bad_words else (),
+            "seed": params.seed if params.temperature else None,
+        }
+        if asked["seed"] is not None and not first:
+            asked["seed"] = resume_seed(resume_seed(asked["seed"], done), redraws)
+        if params.constraint and asked["grammar"] is None:
+            asked["min_tokens"] = 0  # a spent grammar must be free to end
+
+        if done and self.keeps_penalty_counts:
+            # The engine would start counting anew, so each token's penalties go as a bias.
+            for token, count in Counter(bans.output).items():
+                cost = params.presence_penalty + params.frequency_penalty * count
+                bias[token] = max(-MAX_LOGIT_BIAS, min(MAX_LOGIT_BIAS, bias.get(token, 0) - cost))
+            asked |= {"presence_penalty": 0.0, "frequency_penalty": 0.0, "max_tokens": 1}
+        if not self._sends_bad_words:
+            _ban(bias, [word[0] for word in sample.bad_word_ids if len(word) == 1])
+        if self._biases_stop_set and still_banned > 0:
+            _ban(bias, list(sample.stop_set))
+            asked["max_tokens"] = min(asked["max_tokens"], still_banned)
+        allowed = self._hold_to_bans(bans, asked, bias) if redraws else None
+
+        watched = self._watched or self._may_overrun(first, asked)
+        if (
+            dialect.max_leg_tokens
+            and (watched or asked["seed"] is not None)
+            and not asked["grammar"]
+        ):
+            # Seeded legs are always cut alike, so that a seed replays streamed or not.
+            length = min(dialect.max_leg_tokens, max(_FIRST_LEG_TOKENS, done))
+            asked["max_tokens"] = min(asked["max_tokens"], length)
+        asked["min_tokens"] = min(asked["min_tokens"], asked["max_tokens"])
+        asked |= {"stop": () if watched else params.stop, "logit_bias": bias or None}
+        streamed = watched and not dialect.max_leg_tokens and asked["max_tokens"] > 1
+        prompt = [*sample.prompt_token_ids, *bans.output]
+        return Leg(prompt, params.model_copy(update=asked), streamed, allowed)
+
+    def _may_overrun(self, first: bool, asked: dict[str, Any]) -> bool:
+        """Whether the engine, left alone, could run on past an end or a banned token."""
+        params, dialect = self._params, self._dialect
+        stops_are_off = asked["ignore_eos"] and dialect.ignore_eos_drops_stops
+        misses_ids = bool(asked["stop_token_ids"]) and (
+            stops_are_off or not (dialect.has("stop_token_ids") and self._has_all_stop_ids)
+        )
+        if not dialect.has("stop_token_ids") and not params.stop_token_ids:
+            misses_ids = False  # the engine stops at the checkpoint's EOS by itself
+        misses_strings = bool(params.stop) and not (
+            first and len(params.stop) <= dialect.max_stop_strings and not params.min_tokens
+        )
+        unconstrained = bool(params.constraint) and not asked["grammar"]
+        return misses_ids or misses_strings or unconstrained or "bad_words" in self.redrawn
+
+    def _hold_to_bans(
+        self, bans: Bans, asked: dict[str, Any], bias: dict[int, float]
+    ) -> list[int] | None:
+        """Make the leg one token that is not banned. Returns the allow-list, if one is sent."""
+        asked["max_tokens"] = 1
+        mask, by = bans.allowed(), self._dialect.allows_by
+        allowed, banned = np.flatnonzero(mask).tolist(), np.flatnonzero(~mask).tolist()
+        may_end = any(mask[token] for token in self._sample.ending_ids)
+        if len(allowed) <= min(len(banned), _MAX_LISTED_IDS):
+            if by == "list":
+                return list(allowed)
+            if by == "bias":
+                bias |= {token: bias.get(token, 0) + _FORCING_BIAS for token in allowed}
+            elif by == "grammar":
+                asked["grammar"] = one_token_of(allowed, or_nothing=may_end)
+            return None
+        # With too many on both sides, ban what has come so far. The next draw is checked too.
+        banned = banned if len(banned) <= _MAX_LISTED_IDS else bans.rejected
+        if self._dialect.has("logit_bias"):
+            _ban(bias, banned)
+        elif by == "grammar":
+            asked["grammar"] = one_token_of(banned, or_nothing=may_end, exclude=True)
+        return None
+
+
+def _ban(bias: dict[int, float], token_ids: Sequence[int]) -> None:
+    bias |= dict.fromkeys(token_ids, -MAX_LOGIT_BIAS)

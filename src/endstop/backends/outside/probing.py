@@ -1,0 +1,104 @@
+"""Finding out, with small requests, what an engine does not tell."""
+
+import math
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from endstop.backends.outside.connection import Connection
+from endstop.backends.outside.dialect import Leg
+from endstop.checkpoint import Checkpoint
+from endstop.contract.errors import EngineError, EngineUnavailableError
+from endstop.contract.params import SamplingParams
+from endstop.contract.sample import Chunk
+
+# Plain words, which every implementation of one tokenizer splits alike.
+_TEXT = "The quick brown fox wondered whether unbelievable tokenizers agree"
+_FLAT_TEMPERATURE = 1e4
+_MOST_RANKS = 32
+
+
+async def run_whole(connection: Connection, leg: Leg) -> Chunk:
+    """The one chunk of a leg that is not streamed."""
+    async with aclosing(connection.run(leg)) as chunks:
+        async for chunk in chunks:
+            if chunk.token_ids:
+                return chunk
+    raise EngineUnavailableError("The engine ended a request without giving a token.")
+
+
+async def check_tokenizer(connection: Connection, checkpoint: Checkpoint) -> None:
+    try:
+        theirs = await connection.tokenize(_TEXT)
+    except EngineUnavailableError:
+        raise
+    except EngineError:
+        return  # it has no tokenizer, or no route to it
+    ours = checkpoint.encode(_TEXT)
+    if theirs is not None and [t for t in theirs if t not in checkpoint.special_token_ids] != ours:
+        raise EngineError(
+            f"The engine's tokenizer is not that of {checkpoint.model}: it encodes a test sentence "
+            f"as {theirs[:6]}..., not {ours[:6]}.... Give the checkpoint that it serves."
+        )
+
+
+async def logprobs_mode(connection: Connection, checkpoint: Checkpoint) -> str | None:
+    """Compares one position's top three logprobs with and without a temperature and a filter."""
+
+    async def top_three(**settings: float) -> list[float]:
+        params = SamplingParams(max_tokens=1, logprobs=3, **settings)
+        chunk = await run_whole(connection, Leg(checkpoint.encode(_TEXT), params))
+        return list((chunk.top_logprobs or [{}])[0].values())
+
+    try:
+        plain, changed = await top_three(), await top_three(temperature=2, top_k=2)
+    except EngineUnavailableError:
+        raise
+    except EngineError:
+        return None
+    if len(plain) < 3 or plain[0] > 1e-3 or not 1e-4 < sum(map(math.exp, plain)) < 1.01:
+        return None  # such as vLLM's modes that give logits
+    modes = connection.dialect.logprob_stages
+    if len(changed) < 3:
+        return "processed" if "processed" in modes else None
+    if plain[0] == plain[2]:
+        return None
+    ratio = (changed[0] - changed[2]) / (plain[0] - plain[2])
+    if abs(ratio - 1) < 0.2:
+        return "raw"
+    # A tie at the filter's edge keeps a third token, so that "processed" looks like this too.
+    return next(
+        (m for m in ("tempered", "processed") if m in modes and abs(ratio - 0.5) < 0.1), None
+    )
+
+
+async def best_allowed(
+    connection: Connection, leg: Leg, allowed: NDArray[np.bool_]
+) -> AsyncGenerator[Chunk, None]:
+    """The likeliest allowed token, from an engine that cannot ban and names no runner-up's id.
+
+    At a huge temperature, top-k draws evenly from the k likeliest tokens. So the first new token
+    under top-k with k - 1 known ones is the k-th likeliest.
+    """
+    known: set[int] = set()
+    while len(known) < _MOST_RANKS:
+        rank = len(known) + 1
+        flat = {
+            "temperature": _FLAT_TEMPERATURE if known else 0.0,
+            "top_k": rank if known else None,
+        }
+        params = leg.params.model_copy(update=flat | {"top_p": 1.0, "seed": None})
+        for _ in range(40 * rank):  # misses the new token once in e^40 times
+            chunk = await run_whole(connection, replace(leg, params=params))
+            if chunk.token_ids[0] not in known:
+                break
+        else:
+            raise EngineError("The engine does not honour top_k, so no runner-up can be found.")
+        if allowed[chunk.token_ids[0]]:
+            yield chunk
+            return
+        known.add(chunk.token_ids[0])
+    raise EngineError(f"The engine's {_MOST_RANKS} likeliest tokens are all banned.")

@@ -1,0 +1,123 @@
+"""What every path over HTTP shares."""
+
+import os
+from abc import abstractmethod
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from typing import Any
+
+from pydantic import PositiveFloat, SecretStr
+
+from endstop.backends.options import parse_options
+from endstop.backends.outside.connection import CommonOptions, Connection
+from endstop.backends.outside.dialect import Leg
+from endstop.backends.outside.http_client import HttpClient
+from endstop.backends.protocol import Opening
+from endstop.contract.completion import TopLogprobs
+from endstop.contract.errors import EngineError, EngineUnavailableError, SettingError
+from endstop.contract.sample import Chunk
+
+
+class ServerOptions(CommonOptions):
+    api_key: SecretStr | None = None
+    timeout: PositiveFloat = 3600  # of silence; a reply that is not streamed is silent to its end
+    served_model_name: str | None = None
+
+
+class Reading:
+    """The state of one reply. A connection's `read` adds each event's tokens to `chunk`."""
+
+    def __init__(self, leg: Leg) -> None:
+        self.leg = leg
+        self.top_count = leg.params.logprobs
+        self.seen = 0
+        self.finished = False
+        self._begin_chunk()
+
+    def take(self) -> Chunk:
+        chunk = self.chunk
+        self._begin_chunk()
+        return chunk
+
+    def _begin_chunk(self) -> None:
+        self.logprobs: list[float] = []
+        self.top_logprobs: list[TopLogprobs] = []
+        self.chunk = Chunk([], self.logprobs, self.top_logprobs)
+
+    def finish(self, reason: str | None) -> None:
+        if reason == "error":
+            raise EngineError("The engine ended the request with the finish reason 'error'.")
+        self.finished |= reason is not None
+        self.chunk.aborted |= reason in ("abort", "cancelled", "timeout")
+
+
+class ServerConnection(Connection):
+    name: str
+    route: str
+    options: ServerOptions
+
+    def __init__(self, opening: Opening) -> None:
+        if opening.url is None:
+            raise SettingError(f"The {self.name} backend needs the url of its server.")
+        self.checkpoint = opening.checkpoint
+        self.options = parse_options(ServerOptions, self.name, opening.options)
+        secret = self.options.api_key
+        key = secret.get_secret_value() if secret else os.environ.get("ENDSTOP_API_KEY", "")
+        self.http = HttpClient(self.name, opening.url, key.strip(), self.options.timeout)
+        self.model_name = self.options.served_model_name or self.checkpoint.model
+
+    @abstractmethod
+    def read(self, event: Any, reading: Reading) -> None:
+        """Take in one event of a stream, or a whole reply."""
+
+    def abandon(self, payload: dict[str, Any]) -> None:
+        """Called for a leg left unfinished, after its connection was dropped."""
+
+    async def close(self) -> None:
+        await self.http.close()
+
+    async def find_model(self) -> dict[str, Any]:
+        """Settle `model_name` from /v1/models, and return that model's card."""
+        cards = {card["id"]: card for card in (await self.http.json("/v1/models"))["data"]}
+        if not cards:
+            raise self.http.unavailable("serves no model yet.")
+        bases = [name for name, card in cards.items() if not card.get("parent")]  # not LoRAs
+        if self.model_name not in cards:
+            roots = {cards[name].get("root") or name for name in bases}
+            if self.options.served_model_name or len(roots) != 1:
+                raise SettingError(
+                    f"{self.http.url} does not serve {self.model_name!r}. Give served_model_name "
+                    f"as one of: {', '.join(cards)}."
+                )
+            self.model_name = bases[0]
+        return dict(cards[self.model_name])
+
+    async def run(self, leg: Leg) -> AsyncGenerator[Chunk, None]:
+        payload, reading = self.payload(leg), Reading(leg)
+        try:
+            if not leg.streamed:
+                self.read(await self.http.json(self.route, payload), reading)
+                reading.finished = True
+            else:
+                async with aclosing(self.http.events(self.route, payload)) as reads:
+                    async for events in reads:
+                        for event in events:
+                            self.read(event, reading)
+                        if reading.finished:
+                            break
+                        if reading.chunk.token_ids:
+                            yield reading.take()
+                    if not reading.finished:
+                        raise self.http.unavailable("closed a stream before its end.")
+                    with suppress(EngineUnavailableError):
+                        async for _ in reads:  # a reply read to its end frees its connection
+                            pass
+        except (KeyError, IndexError, TypeError, AttributeError) as error:
+            raise EngineError(
+                f"The reply from {self.http.url} is not what {self.name} sends ({error!r}). "
+                "Is that the right backend?"
+            ) from error
+        finally:
+            if not reading.finished:
+                self.abandon(payload)
+        yield reading.chunk

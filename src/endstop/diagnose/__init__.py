@@ -1,0 +1,1 @@
+"""Showing where an engine departs from the contract."""

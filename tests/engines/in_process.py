@@ -1,0 +1,96 @@
+"""Runs in an engine's own environment: in_process.py ENGINE PROBE_FOLDER."""
+
+import asyncio
+import sys
+import threading
+
+from endstop import LLM
+from endstop.diagnose.suite import run_suite
+from engines import launch
+from tests.engines.behaviours import crowded_differences, script, tokens_wasted_on_a_hidden_stop
+from tests.engines.declared import DECLARED, surprises
+
+
+def check(llm, declared, tokens_generated=None):
+    assert (found := surprises(run_suite(llm), declared)) == [], found
+    assert (found := crowded_differences(llm)) == [], found
+    if tokens_generated:
+        assert (wasted := tokens_wasted_on_a_hidden_stop(llm, tokens_generated)) < 400, wasted
+
+
+def check_wrapping(folder, backend, engine):
+    """A second LLM, on another loop, uses the engine and leaves it running."""
+    for _ in range(2):
+        with LLM(folder, backend, engine=engine) as llm:
+            assert llm.generate(script("hi!"), greedy=True, stop="!", min_tokens=1)[0].text == "hi"
+
+
+def vllm(folder):
+    from vllm.v1.metrics.reader import get_metrics_snapshot
+
+    def tokens_generated():
+        return sum(m.value for m in get_metrics_snapshot() if m.name == "vllm:generation_tokens")
+
+    # The LLM's mode sets the engine's, so this path shows the other mode than the server's.
+    options = {"max_model_len": launch.CONTEXT, **launch.VLLM_OPTIONS}
+    with LLM(folder, "vllm", params={"logprobs_mode": "processed"}, **options) as llm:
+        check(llm, DECLARED["vllm"] - {"processed logprobs"} | {"raw logprobs"}, tokens_generated)
+        check_wrapping(folder, "vllm", llm.backend.connection.engine)
+
+
+def sglang(folder):
+    import sglang
+
+    engine = sglang.Engine(
+        model_path=folder, context_length=launch.CONTEXT, **launch.SGLANG_OPTIONS
+    )
+    try:
+        # The user's own blocking calls work before ours and after.
+        own = {"input_ids": script("hi"), "sampling_params": {"max_new_tokens": 2, "top_k": 1}}
+        assert engine.generate(**own)["text"] == "hi"
+        with LLM(folder, "sglang", engine=engine) as llm:
+            check(llm, DECLARED["sglang"])
+            llm.generate(script("a!b!"), greedy=True, max_tokens=1900, min_tokens=2, stop="!")
+        assert engine.generate(**own)["text"] == "hi"
+        engine.loop.run_until_complete(asyncio.sleep(1))  # its load report lags
+        loads = engine.loop.run_until_complete(engine.tokenizer_manager.get_loads())
+        assert sum(load.num_running_reqs for load in loads) == 0
+    finally:
+        engine.shutdown()
+
+
+def sglang_started_by_endstop(folder):
+    with LLM(folder, "sglang", max_model_len=launch.CONTEXT, **launch.SGLANG_OPTIONS) as llm:
+        assert (found := crowded_differences(llm)) == [], found
+        check_wrapping(folder, "sglang", llm.backend.connection.engine)
+
+
+def trtllm(folder):
+    with LLM(folder, "trtllm") as llm:
+        engine = llm.backend.connection.engine
+        check(llm, DECLARED["trtllm"], lambda: engine.steps)
+
+
+def megatron(folder):
+    from engines import megatron_scripted as scripted
+
+    declared = DECLARED["megatron" if scripted.IS_NEW else "megatron-0.19"]
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+
+    async def start():
+        raw, processed = scripted.Engine(folder), scripted.Engine(folder, "processed_logprobs")
+        return await scripted.start_client(raw), raw, processed
+
+    client, raw, processed = asyncio.run_coroutine_threadsafe(start(), loop).result()
+    with LLM(folder, "megatron", engine=client) as llm:
+        check(llm, declared, lambda: raw.steps)
+    with LLM(folder, "megatron", engine=processed) as llm:
+        # Its processed logprob of a greedy token is 0.
+        other_mode = {"raw logprobs", "logprobs line up with ids"}
+        check(llm, declared - {"processed logprobs"} | other_mode, lambda: processed.steps)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](sys.argv[2])
+    print("All checks passed.")

@@ -1,0 +1,110 @@
+"""The contract on each engine's server, with the probe."""
+
+import dataclasses
+import re
+import urllib.request
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+
+from endstop import LLM, EngineError, Request
+from endstop.diagnose.suite import run_suite
+from engines.launch import serve
+from tests.engines.behaviours import crowded_differences, script, tokens_wasted_on_a_hidden_stop
+from tests.engines.declared import DECLARED, surprises
+
+# name: engine, its arguments, the declared exceptions
+SERVERS = {
+    "vllm": ("vllm", ["--enable-scale-out"], "vllm"),
+    "vllm-completions": ("vllm", ["--api-key", "sesame"], "vllm"),
+    "vllm-tokens-only": ("vllm", ["--tokens-only"], "vllm"),
+    "sglang": ("sglang", ["--enable-metrics"], "sglang"),
+    "dynamo": ("dynamo", [], "dynamo"),
+    "llamacpp": ("llamacpp", ["--metrics"], "llamacpp"),
+    "trtllm": ("trtllm", [], "trtllm-serve"),
+    "megatron": ("megatron", [], "megatron"),
+    "megatron-0.19": ("megatron-0.19", [], "megatron-0.19"),
+}
+TOKEN_COUNTER = re.compile(r"^\w+:(?:generation_tokens|tokens_predicted)_total\S* (\S+)$", re.M)
+
+
+@pytest.fixture(scope="module", params=SERVERS)
+def server(request, probe_folder, tmp_path_factory):
+    engine, arguments, declared = SERVERS[request.param]
+    log = tmp_path_factory.mktemp(request.param) / "log"
+    with ExitStack() as stack:
+        worker = None
+        if engine == "dynamo":
+            worker = stack.enter_context(
+                serve("sglang", probe_folder, None, ["--enable-metrics"], log)
+            )
+        url = stack.enter_context(
+            serve(engine, probe_folder, None, [worker] if worker else arguments, log)
+        )
+        backend = engine.removesuffix("-0.19")
+        llm = stack.enter_context(LLM(probe_folder, backend, url, api_key="sesame", max_retries=1))
+        yield SimpleNamespace(
+            name=request.param,
+            backend=backend,
+            url=url,
+            llm=llm,
+            metrics=f"{worker or url}/metrics",
+            declared=DECLARED[declared],
+        )
+
+
+def test_the_suite(server):
+    assert surprises(run_suite(server.llm), server.declared) == []
+
+
+def test_the_suite_in_one_batch(server):
+    assert crowded_differences(server.llm) == []
+
+
+def test_the_engine_stops_after_a_stop_that_only_endstop_sees(server):
+    if server.backend in ("megatron", "trtllm"):
+        pytest.skip("not a live engine; the in-process tests count its steps")
+
+    def tokens_generated():
+        with urllib.request.urlopen(server.metrics) as reply:
+            return sum(map(float, TOKEN_COUNTER.findall(reply.read().decode())))
+
+    assert tokens_wasted_on_a_hidden_stop(server.llm, tokens_generated) < 400
+
+
+@pytest.mark.filterwarnings("ignore::endstop.ApproximateWarning")
+@pytest.mark.parametrize("settings", [{}, {"regex": "a(AB|A-)+"}, {"presence_penalty": 1.0}])
+def test_a_resumed_completion_equals_the_whole_or_is_refused(server, settings):
+    request = Request(script("a~~~~"), greedy=True, max_tokens=9, **settings)
+    [whole] = server.llm.generate(request, return_exceptions=True)
+    if isinstance(whole, Exception):
+        assert "megatron backend refuses" in str(whole)
+        return
+    fields = whole.to_dict() | {
+        "token_ids": whole.token_ids[:2],
+        "finish_reason": "abort",
+        "extra": {},
+    }
+    aborted = type(whole)(**fields, params=whole.params)
+    if server.backend == "dynamo" and "presence_penalty" in settings:
+        with pytest.raises(ValueError, match="refuses presence_penalty"):
+            server.llm.resume(aborted)
+    else:
+        assert dataclasses.replace(server.llm.resume(aborted), extra=whole.extra) == whole
+
+
+def test_no_limit_means_the_room_in_the_context(server):
+    # Megatron's and TensorRT-LLM's servers do not tell theirs, and Dynamo does not know SGLang's.
+    limit = {"max_model_len": 2040} if server.backend in ("megatron", "trtllm", "dynamo") else {}
+    with LLM(server.llm.checkpoint, server.backend, server.url, api_key="sesame", **limit) as llm:
+        [done] = llm.generate([97] * (llm.backend.context_length - 3), greedy=True)
+        assert llm.backend.context_length >= 2040
+    assert (done.text, done.finish_reason) == ("aaa", "length")
+
+
+def test_another_tokenizer_is_noticed(server, byte_checkpoint):
+    if server.name == "vllm-tokens-only":
+        pytest.skip("it has no tokenizer")
+    with pytest.raises(EngineError, match="tokenizer is not that of"):
+        LLM(byte_checkpoint, server.backend, server.url, api_key="sesame")

@@ -1,0 +1,44 @@
+"""A real model on each real engine."""
+
+import json
+import urllib.request
+
+import pytest
+
+from endstop import LLM, Request
+from engines.launch import serve
+from tests.support.models import smol_folder
+
+NUMBER = Request([{"role": "user", "content": "Give me a number."}], regex="[0-9]+", logprobs=None)
+PROMPTS = ["The capital of France is", "def fibonacci(n):", "日本の首都は", "Emoji: 🦩🦩🦩"]
+SETTINGS = {"greedy": True, "max_tokens": 16}
+SCHEMA = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "maxLength": 9}},
+    "required": ["city"],
+}
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "llamacpp"])
+def test_greedy_equals_the_embedded_engine(engine, smol, eos_zero_folder, tmp_path):
+    # Only SGLang's grammar depends on which file declares EOS.
+    folder = eos_zero_folder if engine == "sglang" else smol_folder()
+    constrained = [NUMBER, Request("A city, as JSON: ", json_schema=SCHEMA)]
+    with serve(engine, folder, log=tmp_path / "log") as url, LLM(folder, engine, url) as llm:
+        theirs = llm.generate(PROMPTS, logprobs=0, **SETTINGS)
+        number, city = llm.generate(constrained, **SETTINGS)
+        if engine == "sglang":
+            assert raw_sglang_ending(url, number.prompt_token_ids) == "length"
+    for ours, other in zip(smol.generate(PROMPTS, logprobs=0, **SETTINGS), theirs, strict=True):
+        assert other.token_ids == ours.token_ids
+        assert other.logprobs == pytest.approx(ours.logprobs, abs=1e-3)
+    assert (number.text, number.token_ids[-1], number.finish_reason) == ("12345", 2, "stop")
+    assert city.token_ids == smol.generate(constrained[1], **SETTINGS)[0].token_ids
+
+
+def raw_sglang_ending(url, prompt):
+    params = {"temperature": 0, "max_new_tokens": 16, "regex": "[0-9]+"}
+    body = json.dumps({"input_ids": prompt, "sampling_params": params}).encode()
+    request = urllib.request.Request(f"{url}/generate", body, {"Content-Type": "application/json"})
+    with urllib.request.urlopen(request) as reply:
+        return json.load(reply)["meta_info"]["finish_reason"]["type"]
