@@ -23,6 +23,13 @@ PORT ?= 8000
 engine: $(READY)
 	exec $(BIN)/python -m engines '$(ENGINE)' '$(MODEL)' '$(PORT)' $(ARGS)
 
+# Each benchmark times its peers in the same run. Leave the machine idle.
+bench: $(READY)
+	$(BIN)/python -m benchmarks.sampler
+	PYTHONPATH=src "$$($(BIN)/python engines/install.py vllm)/bin/python" -m benchmarks.stop_matcher
+	$(BIN)/python -m benchmarks.engine
+	$(BIN)/python -m benchmarks.client
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

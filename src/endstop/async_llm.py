@@ -222,7 +222,7 @@ class AsyncLLM:
             raise SettingError("This completion does not hold its settings. Give them as params.")
         prompt = self.checkpoint.render(completion.prompt_token_ids)
         whole = make_sample(self.checkpoint, self.backend.context_length, prompt, resolved)
-        [sample] = split_samples(
+        sample, *_ = split_samples(
             whole, completion.request_index, resolved.seed, self.backend.replays_seeds
         )
         record = Record(self.checkpoint, replace(sample, index=completion.index))

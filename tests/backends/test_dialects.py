@@ -26,6 +26,7 @@ def test_every_setting_has_an_entry(engine):
         ("vllm", "raw", {"temperature": 1e-9}, {"temperature": "approximate"}),
         ("vllm", "raw", {"temperature": 2.5}, {"temperature": "refused"}),
         ("vllm", "processed", {"logprobs": 0}, {}),
+        ("vllm", "raw", {"beam_width": 2}, {"beam_width": "refused"}),
         ("vllm", "processed", {"logprobs": 0, "logprobs_mode": "tempered", "temperature": 0.5}, {}),
         ("vllm", "processed", {"logprobs": 0, "min_tokens": 1}, {"logprobs_mode": "approximate"}),
         ("vllm", None, {"logprobs": 0}, {"logprobs_mode": "approximate"}),

@@ -86,3 +86,18 @@ def test_bfloat16_stays_near_float32(tiny, byte_checkpoint):
     [exact] = tiny.generate("some text to score", **settings)
     assert rough.prompt_logprobs == pytest.approx(exact.prompt_logprobs, abs=0.2)
     assert rough.prompt_logprobs != exact.prompt_logprobs
+
+
+def test_samples_and_later_turns_share_their_prefix(byte_checkpoint):
+    prompt = list(range(64))
+    with LLM(byte_checkpoint, params={"max_tokens": 17, "ignore_eos": True, "logprobs": 0}) as llm:
+        scheduler = llm.backend.thread.engine.scheduler
+        first = llm.generate(Request(prompt, n=8, seed=0))
+        assert scheduler.computed_tokens == 64 + 7 + 8 * 16
+        turn = Request(prompt + first[0].token_ids + [1, 2], seed=1)
+        [later] = llm.generate(turn)
+        assert scheduler.computed_tokens == 64 + 7 + 8 * 16 + 3 + 16
+    with LLM(byte_checkpoint, params=llm.params, runner="native") as llm:
+        unshared = llm.generate([Request(prompt, n=8, seed=0), turn])
+    for ours, expected in zip([*first, later], unshared, strict=True):
+        assert ours.logprobs == pytest.approx(expected.logprobs, abs=1e-4)

@@ -60,7 +60,9 @@ def sglang(folder):
 
 
 def sglang_started_by_endstop(folder):
-    with LLM(folder, "sglang", max_model_len=launch.CONTEXT, **launch.SGLANG_OPTIONS) as llm:
+    options = launch.SGLANG_OPTIONS | {"incremental_streaming_output": True}
+    with LLM(folder, "sglang", max_model_len=launch.CONTEXT, **options) as llm:
+        assert (found := surprises(run_suite(llm), DECLARED["sglang"])) == [], found
         assert (found := crowded_differences(llm)) == [], found
         check_wrapping(folder, "sglang", llm.backend.connection.engine)
 

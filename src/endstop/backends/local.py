@@ -11,7 +11,7 @@ from endstop.contract.support import Support, Verdict
 from endstop.engine.options import EngineOptions
 
 try:
-    from endstop.engine.engine import Engine
+    from endstop.engine.assembly import build_engine
     from endstop.engine.sequence import Sequence
     from endstop.engine.thread import EngineThread
 except ModuleNotFoundError as error:
@@ -28,8 +28,8 @@ class LocalBackend:
         if opening.url is not None:
             raise SettingError("url needs a backend: say which engine is serving there.")
         parsed = parse_options(EngineOptions, self.name, opening.options)
-        checkpoint = opening.checkpoint
-        engine = Engine(checkpoint, parsed, checkpoint.usable_context(opening.max_model_len))
+        checkpoint = self._checkpoint = opening.checkpoint
+        engine = build_engine(checkpoint, parsed, checkpoint.usable_context(opening.max_model_len))
         self.context_length = engine.context_length
         self.thread = EngineThread(engine)
         weakref.finalize(self, self.thread.stop).atexit = False
@@ -39,14 +39,14 @@ class LocalBackend:
 
     async def review(self, job: Job) -> list[Verdict]:
         params = job.sample.params
-        if params.beam_width > 1:
-            return [Verdict("beam_width", Support.REFUSED, "it has no beams", "sample with n")]
+        if params.beam_width > 1 and job.sample.output_token_ids:
+            return [Verdict("beam_width", Support.REFUSED, "a search cannot resume", "start anew")]
         if params.extra:
             return [Verdict("extra", Support.REFUSED, "it has no settings of its own", "drop it")]
         return []
 
     def generate(self, job: Job) -> AsyncGenerator[Chunk, None]:
-        return self.thread.generate(Sequence(job.sample, job.grammar))
+        return self.thread.generate(Sequence(job.sample, job.grammar, self._checkpoint))
 
     async def close(self) -> None:
         self.thread.close()  # waits for one step at most

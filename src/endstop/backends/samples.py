@@ -41,6 +41,10 @@ def split_samples(
     request: Sample, request_index: int, seed: int | None, always_seeded: bool
 ) -> list[Sample]:
     """The `n` samples of a request, each with the seed that replays it."""
+    if request.params.beam_width > 1:  # they are the best `n` of one search, which draws nothing
+        params = request.params.model_copy(update={"seed": None})
+        search = replace(request, params=params, request_index=request_index)
+        return [replace(search, index=index) for index in range(params.n)]
     if seed is None and always_seeded and request.params.temperature > 0:
         seed = seeds.fresh_seed()
     samples = []

@@ -77,6 +77,7 @@ MODEL_FLAGS = {
     "chat_template": Flag(str, "A chat template to use.", "JINJA|@FILE", _text_or_file),
     "device": Flag(str, "auto, cpu, cuda or cuda:N, for the embedded engine."),
     "dtype": Flag(str, "auto, float32, bfloat16 or float16."),
+    "draft": Flag(str, "Speculate by prompt lookup, or with a small model.", "lookup|MODEL"),
     "option": Flag(list[str], "Any other option of the backend.", "NAME=VALUE"),
 }
 

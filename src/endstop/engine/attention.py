@@ -3,14 +3,20 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.nn.functional import scaled_dot_product_attention
 
 from endstop.engine.pages import PAGE_TOKENS
 from endstop.engine.sequence import Span, Spans, Tokens
+from endstop.kernels import cpu_attention
+from endstop.sampling.transfer import to_device
 
 # Decoding sequences attend together, padded to the longest. This bounds the padded copy.
 _MAX_PADDED_TOKENS = 1 << 16
+_LONGEST_IN_PLACE = 32  # past this, matrix products beat one query at a time
+_NO_SINKS = np.empty(0, np.float32)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,49 +39,65 @@ class _Group:
 
 
 class PagedAttention:
-    """One step's attention. Every layer of the step uses the same instance."""
+    """One step's attention. Every layer of the step uses the same instance.
 
-    def __init__(self, spans: Spans, device: torch.device) -> None:
-        self._device = device
-        alone: list[tuple[int, Span[Tokens]]] = []
+    With `in_place`, short spans go to a kernel that reads the pages where they lie. The rest are
+    gathered for torch's attention.
+    """
+
+    def __init__(self, spans: Spans, device: torch.device, in_place: bool) -> None:
+        self._device, self._in_place = device, in_place
+        self._groups: list[_Group] = []
         decoding: list[tuple[int, Span[Tokens]]] = []
-        offset = 0
-        for span in spans:
-            (decoding if span.stop - span.start == 1 else alone).append((offset, span))
-            offset += span.stop - span.start
-        self._groups = [self._group([each]) for each in alone]
+        slots: list[int] = []
+        queries: list[tuple[int, int, int]] = []
+        for number, span in enumerate(spans):
+            positions, pages = range(span.start, span.stop), span.sequence.pages
+            if in_place and len(positions) <= _LONGEST_IN_PLACE:
+                queries += [(token, at, number) for token, at in enumerate(positions, len(slots))]
+            elif len(positions) == 1:
+                decoding.append((len(slots), span))
+            else:
+                self._groups.append(self._group([(len(slots), span)]))
+            slots += [pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in positions]
         decoding.sort(key=lambda each: -each[1].stop)
         while decoding:
             count = max(1, _MAX_PADDED_TOKENS // decoding[0][1].stop)
             self._groups.append(self._group(decoding[:count]))
             del decoding[:count]
-        self._new_slots = torch.tensor(
-            [
-                span.sequence.pages[position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS
-                for span in spans
-                for position in range(span.start, span.stop)
-            ],
-            device=device,
-        )
+        self._new_slots = to_device(np.array(slots, np.int64), device)
+        if in_place:
+            table = np.array(queries, np.int64).reshape(-1, 3), _page_table(spans), PAGE_TOKENS
+            self._places = self._new_slots.numpy(), *table
 
     def __call__(
         self,
-        query: torch.Tensor,  # [heads, tokens, dim]
-        key: torch.Tensor,  # [kv_heads, tokens, dim]
-        value: torch.Tensor,  # [kv_heads, tokens, value_dim]
+        query: torch.Tensor,  # [1, heads, tokens, dim]
+        key: torch.Tensor,  # [1, kv_heads, tokens, dim]
+        value: torch.Tensor,  # [1, kv_heads, tokens, value_dim]
         key_cache: torch.Tensor,  # [kv_heads, slots, dim]
         value_cache: torch.Tensor,  # [kv_heads, slots, value_dim]
         scoring: Scoring,
-    ) -> torch.Tensor:  # [tokens, heads, value_dim]
-        key_cache[:, self._new_slots] = key
-        value_cache[:, self._new_slots] = value
-        output = query.new_empty(query.shape[1], query.shape[0], value.shape[2])
+    ) -> torch.Tensor:  # [1, tokens, heads, value_dim]
+        output = query.new_empty(1, query.shape[2], query.shape[1], value.shape[3])
+        if self._in_place:
+            cpu_attention.attend(
+                *(np.ascontiguousarray(x.numpy()[0].swapaxes(0, 1)) for x in (query, key, value)),
+                *(key_cache.numpy(), value_cache.numpy(), *self._places),
+                *(float(scoring.scale), scoring.window or 0, float(scoring.softcap or 0)),
+                _NO_SINKS if scoring.sinks is None else scoring.sinks.numpy(),
+                output.numpy()[0],
+                torch.get_num_threads(),
+            )
+        else:
+            key_cache[:, self._new_slots] = key[0]
+            value_cache[:, self._new_slots] = value[0]
         for group in self._groups:
             visible = group.ages >= 0
             if scoring.window:
                 visible &= group.ages < scoring.window
-            output[group.rows] = _attend(
-                query[:, group.rows].transpose(0, 1),
+            output[0, group.rows] = _attend(
+                query[0][:, group.rows].transpose(0, 1),
                 key_cache[:, group.slots].transpose(0, 1),
                 value_cache[:, group.slots].transpose(0, 1),
                 visible,
@@ -84,20 +106,26 @@ class PagedAttention:
         return output
 
     def _group(self, members: list[tuple[int, Span[Tokens]]]) -> _Group:
-        offsets, spans = zip(*members, strict=True)
-        width = max(len(span.sequence.pages) for span in spans)
-        table = [span.sequence.pages + [0] * (width - len(span.sequence.pages)) for span in spans]
+        spans = [span for _, span in members]
+        places = np.array([(offset, span.start) for offset, span in members], np.int64)
+        offsets, starts = to_device(places, self._device).split(1, dim=1)
         queries = torch.arange(spans[0].stop - spans[0].start, device=self._device)
         keys = torch.arange(max(span.stop for span in spans), device=self._device)
-        starts = torch.tensor([span.start for span in spans], device=self._device)[:, None]
         # Padding repeats a sequence's own last key: unwritten memory may hold NaN.
         own = torch.minimum(keys, starts + queries[-1])
-        pages = torch.tensor(table, device=self._device).gather(1, own // PAGE_TOKENS)
+        pages = to_device(_page_table(spans), self._device).gather(1, own // PAGE_TOKENS)
         return _Group(
-            rows=torch.tensor(offsets, device=self._device)[:, None] + queries,
+            rows=offsets + queries,
             slots=pages * PAGE_TOKENS + own % PAGE_TOKENS,
             ages=((starts + queries)[:, None, :, None] - keys).int(),
         )
+
+
+def _page_table(spans: Spans) -> NDArray[np.int64]:
+    table = np.zeros((len(spans), max(len(span.sequence.pages) for span in spans)), np.int64)
+    for row, span in zip(table, spans, strict=True):
+        row[: len(span.sequence.pages)] = span.sequence.pages
+    return table
 
 
 def _attend(

@@ -1,127 +1,225 @@
-"""`Engine`: one step is schedule, run, sample, finish."""
+"""`Engine`: one step is schedule, run, sample, finish.
 
-import warnings
+Between the model's forward pass and the step's last read, nothing waits for the device.
+"""
 
+from dataclasses import dataclass, field
+from itertools import islice
+
+import numpy as np
 import torch
 
 from endstop.checkpoint import Checkpoint
-from endstop.contract.errors import EndstopError, EngineError, SamplingError, SettingError
+from endstop.contract.errors import EndstopError, EngineError, SamplingError
 from endstop.contract.sample import Chunk
-from endstop.contract.stop_matcher import StopMatcher
-from endstop.engine.model import load_model
+from endstop.engine.beam_searches import BeamSearches, Outcome
+from endstop.engine.beams import best_next
+from endstop.engine.drafts import Drafter
 from endstop.engine.options import EngineOptions
-from endstop.engine.pages import PAGE_TOKENS, PagePool
-from endstop.engine.runner_choice import choose_runner
+from endstop.engine.pages import PagePool
+from endstop.engine.runner import Runner
 from endstop.engine.scheduler import Scheduler
 from endstop.engine.sequence import Sequence, Span
+from endstop.kernels import layout as at
+from endstop.sampling.batch import sample_batch
+from endstop.sampling.devices import kernels_for
+from endstop.sampling.finish import Finisher, Run
 from endstop.sampling.logprobs import top_logprobs
-from endstop.sampling.reference import sample_row
+from endstop.sampling.row import Draw, Row
+from endstop.sampling.transfer import to_device
 
-_CPU_CACHE_BYTES = 4 << 30
-_SHARE_OF_FREE_GPU_MEMORY = 0.7
 
-Outcome = tuple[Sequence, Chunk | EndstopError]
+@dataclass
+class _Work:
+    """A span, and what is to be drawn at its end."""
+
+    span: Span[Sequence]
+    rows: list[Row] = field(default_factory=list)
+    error: SamplingError | None = None
+    first_row: int = 0  # where the logits for `rows` begin
 
 
 class Engine:
     """Not thread-safe: one thread adds, removes and steps."""
 
-    def __init__(self, checkpoint: Checkpoint, options: EngineOptions, context_length: int) -> None:
-        self._checkpoint = checkpoint
-        self._matchers: dict[Sequence, StopMatcher] = {}
-        model = load_model(checkpoint, options)
-        with torch.inference_mode():
-            self.runner = choose_runner(model, options.runner)
-            page_count = self._page_count(options, model.device, context_length)
-            self.runner.reserve(page_count)
-        self.context_length = min(context_length, page_count * PAGE_TOKENS)
-        if self.context_length < context_length:
-            warnings.warn(
-                f"The KV cache holds {self.context_length:,} tokens, so that is the context length "
-                f"in place of {context_length:,}. Raise kv_cache_bytes, or set max_model_len.",
-                stacklevel=2,
-            )
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        options: EngineOptions,
+        runner: Runner,
+        pool: PagePool,
+        drafter: Drafter | None,
+        device: torch.device,
+        context_length: int,
+    ) -> None:
+        self.runner, self.context_length = runner, context_length
         self.scheduler = Scheduler(
-            PagePool(page_count),
-            options.max_batch_tokens,
-            options.max_sequences,
-            self.runner.splits_prompts,
+            pool, options.max_batch_tokens, options.max_sequences, runner.splits_prompts
         )
+        self.steps = 0
+        self._pool, self._drafter, self._draft_tokens = pool, drafter, options.draft_tokens
+        self._kernels = kernels_for(device)
+        self._finisher = Finisher(checkpoint, checkpoint.vocab_size, device, self._kernels.finish)
+        self._searches = BeamSearches(self.scheduler)
 
     def add(self, sequence: Sequence) -> None:
-        matcher = self._matchers[sequence] = StopMatcher(self._checkpoint, sequence.sample.params)
-        matcher.feed(sequence.output_token_ids)
-        self.scheduler.add(sequence)
+        (self._searches if sequence.sample.params.beam_width > 1 else self.scheduler).add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        self._matchers.pop(sequence, None)
+        if sequence.sample.params.beam_width > 1:
+            self._searches.remove(sequence)
+            return
         self.scheduler.remove(sequence)
+        if self._drafter:
+            self._drafter.forget(sequence)
 
     @torch.inference_mode()
     def step(self) -> list[Outcome]:
+        self.steps += 1
         spans = self.scheduler.schedule()
         try:
+            work = self._prepare(spans)
             logits = self.runner.run(spans)
         except Exception as error:  # such as running out of memory; the next step may fit
-            failure = f"The model failed: {type(error).__name__}: {error}"
-            return [self._fail(span.sequence, EngineError(failure)) for span in spans]
-        outcomes: list[Outcome] = []
-        for span, rows in zip(spans, logits.split([s.logit_count for s in spans]), strict=True):
-            try:
-                if chunk := self._advance(span, rows):
-                    outcomes.append((span.sequence, chunk))
-            except SamplingError as error:
-                outcomes.append(self._fail(span.sequence, error))
-        return outcomes
+            self._pool.forget_prefixes()
+            failure = EngineError(f"The model failed: {type(error).__name__}: {error}")
+            return [each for span in spans for each in self._fail(span.sequence, failure)]
 
-    def _advance(self, span: Span[Sequence], logits: torch.Tensor) -> Chunk | None:
-        sequence = span.sequence
-        sequence.computed = span.stop
-        if span.stop < len(sequence.token_ids):
-            _score_prompt(sequence, span.first_logit, logits)
-            return None
-        _score_prompt(sequence, span.first_logit, logits[:-1])
-        params, is_first = sequence.sample.params, not sequence.output_token_ids
-        draw = sample_row(logits[-1], sequence.next_row())
-        sequence.append(draw.token_id)
+        sampled = [
+            each for each in work if each.rows and each.span.sequence not in self._searches.of_beam
+        ]
+        beams = [
+            each for each in work if each.rows and each.span.sequence in self._searches.of_beam
+        ]
+        rows = [row for each in sampled for row in each.rows]
+        draws = sample_batch(_logits_of(sampled, logits), rows, self._kernels.sample)
+        offers = [best_next(logits[b.first_row], b.rows[0], b.span.sequence.sample) for b in beams]
+        runs = [_run(each.span.sequence, each.span.draft) for each in sampled]
+        for beam, (token_ids, _) in zip(beams, offers, strict=True):
+            runs += [_run(beam.span.sequence, [])] * len(token_ids)
+        token_ids = torch.cat([draws.token_ids, *(token_ids for token_ids, _ in offers)])
+        judgements = iter(self._finisher.judge(token_ids, runs).tolist())
 
-        chunk = Chunk([draw.token_id])
-        if draw.logprob is not None:
-            chunk.logprobs = [draw.logprob]
-        if draw.top_logprobs is not None:
-            chunk.top_logprobs = [draw.top_logprobs]
-        if is_first and params.prompt_logprobs is not None:
+        for each in work:
+            _score_prompt(each, logits)
+            each.span.sequence.computed = each.span.stop
+        drawn = iter(draws.to_host())
+        outcomes = [
+            outcome
+            for each in sampled
+            for outcome in self._keep(each, list(islice(drawn, len(each.rows))), next(judgements))
+        ]
+        for beam, (token_ids, logprobs) in zip(beams, offers, strict=True):
+            judged = list(islice(judgements, len(token_ids)))
+            self._offer(beam, logits[beam.first_row], token_ids.tolist(), logprobs.tolist(), judged)
+        for each in work:
+            outcomes += self._fail(each.span.sequence, each.error) if each.error else ()
+        return outcomes + self._searches.advance(each.span.sequence for each in beams)
+
+    def _prepare(self, spans: list[Span[Sequence]]) -> list[_Work]:
+        """Add drafts to the spans, and work out what is banned at each place to be drawn."""
+        drafts = self._drafts(spans)
+        work, logit_count = [_Work(span) for span in spans], 0
+        for each in work:
+            span = each.span
+            if span.reaches_the_end:
+                draft = drafts.get(span.sequence, [])
+                try:
+                    rows = span.sequence.rows(draft)
+                    self.scheduler.add_draft(span, draft[: len(rows) - 1])
+                    each.rows = rows[: len(span.draft) + 1]
+                except SamplingError as error:
+                    each.error = error
+            logit_count += span.logit_count
+            each.first_row = logit_count - (len(span.draft) + 1 if span.reaches_the_end else 0)
+        return work
+
+    def _drafts(self, spans: list[Span[Sequence]]) -> dict[Sequence, list[int]]:
+        if self._drafter is None:
+            return {}
+        wanted, spare = {}, self.scheduler.spare_tokens
+        for span in spans:
+            sequence, sample = span.sequence, span.sequence.sample
+            left = sample.max_tokens - len(sequence.output_token_ids) - 1
+            count = min(self._draft_tokens, left, spare)
+            if count > 0 and span.reaches_the_end and sample.params.beam_width == 1:
+                wanted[sequence], spare = count, spare - count
+        return self._drafter.propose(wanted)
+
+    def _keep(
+        self, work: _Work, drawn: list[Draw | SamplingError], judgement: list[int]
+    ) -> list[Outcome]:
+        sequence, kept = work.span.sequence, judgement[at.KEPT]
+        draws = [draw for draw in drawn[:kept] if isinstance(draw, Draw)]
+        chunk = Chunk(
+            [draw.token_id for draw in draws],
+            [draw.logprob for draw in draws if draw.logprob is not None],
+            [draw.top_logprobs for draw in draws if draw.top_logprobs is not None],
+        )
+        if not sequence.output_token_ids and sequence.sample.params.prompt_logprobs is not None:
             chunk.prompt_logprobs = sequence.prompt_logprobs
             chunk.prompt_top_logprobs = sequence.prompt_top_logprobs
-        matcher = self._matchers[sequence]
-        matcher.feed(chunk.token_ids)
-        if matcher.finish_reason:
+        try:
+            for token in chunk.token_ids:
+                sequence.append(token)
+        except SamplingError as error:
+            work.error = error
+        sequence.computed, sequence.stop_state = (
+            len(sequence.token_ids) - 1,
+            judgement[at.NEW_STATE],
+        )
+        if judgement[at.REASON] == at.FAILED and isinstance(failure := drawn[kept], SamplingError):
+            work.error = failure
+        elif judgement[at.REASON] != at.GOES_ON:
             self.remove(sequence)
-        return chunk
+        return [(sequence, chunk)] if draws else []
 
-    def _fail(self, sequence: Sequence, error: EndstopError) -> Outcome:
-        self.remove(sequence)
-        return sequence, error
-
-    def _page_count(self, options: EngineOptions, device: torch.device, context_length: int) -> int:
-        bound = options.kv_cache_bytes or _CPU_CACHE_BYTES
-        if options.kv_cache_bytes is None and device.type == "cuda":
-            bound = int(torch.cuda.mem_get_info(device)[0] * _SHARE_OF_FREE_GPU_MEMORY)
-        page_bytes = self.runner.bytes_per_token * PAGE_TOKENS
-        if bound < page_bytes:
-            raise SettingError(
-                f"kv_cache_bytes is {bound:,}, but one page of {PAGE_TOKENS} tokens takes "
-                f"{page_bytes:,} bytes."
+    def _offer(
+        self,
+        beam: _Work,
+        logits: torch.Tensor,
+        token_ids: list[int],
+        logprobs: list[list[float]],
+        judgements: list[list[int]],
+    ) -> None:
+        sequence, params = beam.span.sequence, beam.span.sequence.sample.params
+        raw_top = None
+        if params.logprobs and params.logprobs_mode == "raw":
+            raw_top = top_logprobs(logits.float().log_softmax(0), params.logprobs)
+        try:
+            self._searches.of_beam[sequence].offer(
+                sequence, token_ids, logprobs, judgements, raw_top
             )
-        most_in_use = options.max_sequences * -(-context_length // PAGE_TOKENS)
-        return min(bound // page_bytes, most_in_use)
+        except SamplingError as error:
+            beam.error = error
+
+    def _fail(self, sequence: Sequence, error: EndstopError) -> list[Outcome]:
+        if sequence.sample.params.beam_width > 1:
+            return (
+                self._searches.fail(sequence, error) if sequence in self._searches.of_beam else []
+            )
+        self.remove(sequence)
+        return [(sequence, error)]
 
 
-def _score_prompt(sequence: Sequence, first_position: int, logits: torch.Tensor) -> None:
-    """Record the logprobs of the prompt tokens that follow these rows: [rows, vocabulary]."""
+def _run(sequence: Sequence, draft: list[int]) -> Run:
+    return Run(sequence.sample, sequence.stop_state, len(sequence.output_token_ids), draft)
+
+
+def _logits_of(work: list[_Work], logits: torch.Tensor) -> torch.Tensor:
+    numbers = [each.first_row + row for each in work for row in range(len(each.rows))]
+    if len(numbers) == len(logits):
+        return logits
+    return logits[to_device(np.array(numbers, np.int64), logits.device)]
+
+
+def _score_prompt(work: _Work, logits: torch.Tensor) -> None:
+    """Record the logprobs of the prompt tokens that the span's earlier rows predict."""
+    span, sequence = work.span, work.span.sequence
+    positions = range(span.first_logit, min(span.stop, len(sequence.token_ids) - 1))
     top_count = sequence.sample.params.prompt_logprobs
-    for position, row in enumerate(logits, first_position):
-        logprobs = row.float().log_softmax(0)
+    for row, position in enumerate(positions, work.first_row - len(positions)):
+        logprobs = logits[row].float().log_softmax(0)
         sequence.prompt_logprobs.append(float(logprobs[sequence.token_ids[position + 1]]))
         if top_count:
             sequence.prompt_top_logprobs.append(top_logprobs(logprobs, top_count))

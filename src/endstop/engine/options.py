@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 
 
 def _torch_name(value: Any) -> str:
@@ -20,3 +20,5 @@ class EngineOptions(BaseModel):
     kv_cache_bytes: PositiveInt | None = None
     max_batch_tokens: PositiveInt = 512
     max_sequences: PositiveInt = 256
+    draft: Annotated[str, BeforeValidator(str)] | None = None  # "lookup", or a model
+    draft_tokens: Annotated[int, Field(ge=1, le=64)] = 5

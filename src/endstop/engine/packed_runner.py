@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import AttentionInterface
 
@@ -10,6 +11,7 @@ from endstop.engine.attention import PagedAttention, Scoring
 from endstop.engine.model import Model
 from endstop.engine.pages import PAGE_TOKENS
 from endstop.engine.sequence import Spans
+from endstop.sampling.transfer import to_device
 
 ATTENTION_NAME = "endstop"
 # Tensors that models pass along to attention and that have no bearing on it.
@@ -40,7 +42,8 @@ class PackedRunner:
     splits_prompts = True
 
     def __init__(self, model: Model) -> None:
-        self._model = model
+        self._model, self._device = model, model.device
+        self._in_place = model.device.type == "cpu" and model.dtype == torch.float32
         # In the order of the attention calls. A layer's tensors are made at its first call.
         self._layers: list[_Layer] = []
         self._slot_count = 0
@@ -70,13 +73,19 @@ class PackedRunner:
             token_ids += span.token_ids
             positions += range(span.start, span.stop)
             wanted += range(len(token_ids) - span.logit_count, len(token_ids))
-        device = self._model.device
+        device = self._device
+
+        def tensor(values: list[int]) -> torch.Tensor:
+            return to_device(np.array(values, np.int64), device)
+
         output = self._model(
-            input_ids=torch.tensor([token_ids], device=device),
-            position_ids=torch.tensor([positions], device=device),
-            logits_to_keep=torch.tensor(wanted, dtype=torch.int64, device=device),
+            input_ids=tensor(token_ids)[None],
+            position_ids=tensor(positions)[None],
+            logits_to_keep=tensor(wanted),
             use_cache=False,
-            endstop_step=_Step(PagedAttention(spans, device), self._layers, self._slot_count),
+            endstop_step=_Step(
+                PagedAttention(spans, device, self._in_place), self._layers, self._slot_count
+            ),
         )
         logits: torch.Tensor = output.logits[0]
         return logits
@@ -112,8 +121,8 @@ def _packed_attention(
     layer = step.layers[step.calls]
     step.calls += 1
     scoring = Scoring(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, s_aux)
-    output = step.attention(query[0], key[0], value[0], layer.keys, layer.values, scoring)
-    return output[None], None
+    output = step.attention(query, key, value, layer.keys, layer.values, scoring)
+    return output, None
 
 
 AttentionInterface.register(ATTENTION_NAME, _packed_attention)

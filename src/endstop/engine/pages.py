@@ -1,4 +1,12 @@
-"""The pool of KV cache pages. It counts pages and holds no tensors."""
+"""The pool of KV cache pages. It counts pages and holds no tensors.
+
+A full page is known by a hash of all the tokens up to its end, so sequences that begin alike share
+pages. A page that nobody uses keeps its content until the room is needed.
+"""
+
+import hashlib
+from array import array
+from collections import OrderedDict
 
 from endstop.engine.sequence import Tokens
 
@@ -6,21 +14,76 @@ PAGE_TOKENS = 16
 
 
 class PagePool:
-    def __init__(self, page_count: int) -> None:
+    def __init__(self, page_count: int, shares_prefixes: bool) -> None:
         self.page_count = page_count
+        self._shares_prefixes = shares_prefixes
+        self._users = [0] * page_count
         # Freed pages are used again first, so the memory of the others is never touched.
-        self._free = list(reversed(range(page_count)))
+        self._empty = list(reversed(range(page_count)))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # shareable, least recently used first
+        self._page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
 
-    def can_hold(self, sequence: Tokens, token_count: int) -> bool:
-        return self._missing(sequence, token_count) <= len(self._free)
+    def grow(self, sequence: Tokens, token_count: int) -> bool:
+        """Give the sequence pages for this many tokens, if there are enough."""
+        missing = -(-token_count // PAGE_TOKENS) - len(sequence.pages)
+        if missing > len(self._empty) + len(self._idle):
+            return False
+        for _ in range(missing):
+            if self._empty:
+                page = self._empty.pop()
+            else:
+                page, _ = self._idle.popitem(last=False)
+                del self._page_of[self._key_of.pop(page)]
+            self._users[page] = 1
+            sequence.pages.append(page)
+        return True
 
-    def grow(self, sequence: Tokens, token_count: int) -> None:
-        sequence.pages += [self._free.pop() for _ in range(self._missing(sequence, token_count))]
+    def adopt_prefix(self, sequence: Tokens, first_to_compute: int) -> None:
+        """Give a sequence with no pages those that already hold its beginning."""
+        while self._page_of and len(sequence.pages) * PAGE_TOKENS < first_to_compute:
+            key = self._next_key(sequence)
+            if (page := self._page_of.get(key)) is None:
+                break
+            self._users[page] += 1
+            self._idle.pop(page, None)
+            sequence.pages.append(page)
+            sequence.page_keys.append(key)
+        # A position whose logits are wanted is computed again, and writes what is there already.
+        sequence.computed = min(len(sequence.pages) * PAGE_TOKENS, first_to_compute)
+
+    def publish(self, sequence: Tokens, token_count: int) -> None:
+        """Offer the pages that these tokens fill.
+
+        They may be shared in the very step that computes them, since each layer stores all its
+        keys and values before it attends.
+        """
+        while self._shares_prefixes and len(sequence.page_keys) < token_count // PAGE_TOKENS:
+            key, page = self._next_key(sequence), sequence.pages[len(sequence.page_keys)]
+            if key not in self._page_of and page not in self._key_of:
+                self._page_of[key], self._key_of[page] = page, key
+            sequence.page_keys.append(key)
 
     def release(self, sequence: Tokens) -> None:
-        self._free += reversed(sequence.pages)
-        sequence.pages, sequence.computed, sequence.native_cache = [], 0, None
+        for page in reversed(sequence.pages):
+            self._users[page] -= 1
+            if self._users[page]:
+                continue
+            if page in self._key_of:
+                self._idle[page] = None
+            else:
+                self._empty.append(page)
+        Tokens.__init__(sequence, sequence.token_ids)
+
+    def forget_prefixes(self) -> None:
+        """For when the pages' contents cannot be trusted."""
+        self._empty += self._idle
+        for table in (self._idle, self._page_of, self._key_of):
+            table.clear()
 
     @staticmethod
-    def _missing(sequence: Tokens, token_count: int) -> int:
-        return -(-token_count // PAGE_TOKENS) - len(sequence.pages)
+    def _next_key(sequence: Tokens) -> bytes:
+        start = len(sequence.page_keys) * PAGE_TOKENS
+        tokens = array("i", sequence.token_ids[start : start + PAGE_TOKENS]).tobytes()
+        earlier = sequence.page_keys[-1] if start else b""
+        return hashlib.blake2b(earlier + tokens, digest_size=16).digest()

@@ -15,6 +15,7 @@ from endstop.engine.native_runner import CacheUse, NativeRunner
 from endstop.engine.packed_runner import ATTENTION_NAME, NotPackableError, PackedRunner
 from endstop.engine.runner import Runner
 from endstop.engine.sequence import Span, Tokens
+from endstop.kernels.cpu_linear import pack_linears
 
 _log = logging.getLogger("endstop")
 
@@ -51,6 +52,10 @@ def _packed_runner(model: Model, trial: "_Trial") -> PackedRunner:
         raise NotPackableError("its attention calls do not match the layers in its config")
     if not matches:
         raise NotPackableError("its packed logits differ from a plain forward's")
+    if model.device.type == "cpu":
+        pack_linears(model)
+        if not trial.passes(runner):
+            raise NotPackableError("its logits differ with packed weights")
     return runner
 
 

@@ -12,7 +12,8 @@ class Scheduler:
     def __init__(
         self, pool: PagePool, max_batch_tokens: int, max_sequences: int, splits_prompts: bool
     ) -> None:
-        self.preemptions = 0
+        self.preemptions = self.computed_tokens = 0
+        self.spare_tokens = 0  # of the step last scheduled
         self._pool = pool
         self._max_batch_tokens = max_batch_tokens
         self._max_sequences = max_sequences
@@ -25,13 +26,21 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self._waiting or self._running)
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: Sequence, first: bool = False) -> None:
         self._waiting[sequence] = None
+        self._waiting.move_to_end(sequence, last=not first)
 
     def remove(self, sequence: Sequence) -> None:
         self._waiting.pop(sequence, None)
         self._running.pop(sequence, None)
         self._pool.release(sequence)
+
+    def hand_over(self, parent: Sequence, child: Sequence) -> None:
+        """The child, which has the parent's tokens and more, takes its cache and its turn."""
+        child.pages, child.page_keys = parent.pages, parent.page_keys
+        child.computed, child.native_cache = parent.computed, parent.native_cache
+        parent.pages = []
+        self._running[child] = self._running.pop(parent)
 
     def schedule(self) -> list[Span[Sequence]]:
         spans: list[Span[Sequence]] = []
@@ -44,29 +53,34 @@ class Scheduler:
         while budget > 0 and self.preemptions == preemptions and (admitted := self._admit()):
             spans.append(self._span(admitted, budget))
             budget -= spans[-1].stop - spans[-1].start
+        self.spare_tokens = max(0, budget)
         return spans
+
+    def add_draft(self, span: Span[Sequence], draft: list[int]) -> None:
+        """Lengthen a scheduled span, if the step and the pool have room to spare."""
+        draft = draft[: self.spare_tokens]
+        if self._pool.grow(span.sequence, span.stop + len(draft)):
+            span.draft, span.stop = draft, span.stop + len(draft)
+            self.spare_tokens -= len(draft)
 
     def _make_room(self, sequence: Sequence) -> bool:
         while sequence in self._running:
-            if self._pool.can_hold(sequence, len(sequence.token_ids)):
-                self._pool.grow(sequence, len(sequence.token_ids))
+            if self._pool.grow(sequence, len(sequence.token_ids)):
                 return True
             newest, _ = self._running.popitem()
             self._pool.release(newest)
-            self._waiting[newest] = None
-            self._waiting.move_to_end(newest, last=False)
+            self.add(newest, first=True)
             self.preemptions += 1
         return False
 
     def _admit(self) -> Sequence | None:
         sequence = next(iter(self._waiting), None)
-        if (
-            sequence is None
-            or len(self._running) >= self._max_sequences
-            or not self._pool.can_hold(sequence, len(sequence.token_ids))
-        ):
+        if sequence is None or len(self._running) >= self._max_sequences:
             return None
-        self._pool.grow(sequence, len(sequence.token_ids))
+        self._pool.adopt_prefix(sequence, sequence.first_logit)
+        if not self._pool.grow(sequence, len(sequence.token_ids)):
+            self._pool.release(sequence)
+            return None
         self._running[sequence] = self._waiting.pop(sequence)
         return sequence
 
@@ -74,4 +88,6 @@ class Scheduler:
         start, stop = sequence.computed, len(sequence.token_ids)
         if self._splits_prompts:
             stop = min(stop, start + budget)
+        self._pool.publish(sequence, stop)
+        self.computed_tokens += stop - start
         return Span(sequence, start, stop, min(stop, max(start, sequence.first_logit)))

@@ -1,10 +1,14 @@
 """One sample's state inside the engine."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+import copy
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from endstop.contract.completion import TopLogprobs
+from endstop.contract.errors import SamplingError
 from endstop.contract.sample import Sample
+from endstop.contract.stop_automaton import stop_automaton
+from endstop.contract.vocabulary import Vocabulary
 from endstop.sampling.row import Row
 
 if TYPE_CHECKING:
@@ -18,53 +22,99 @@ class Tokens:
         self.token_ids = token_ids
         self.computed = 0
         self.pages: list[int] = []
+        self.page_keys: list[bytes] = []  # of its first pages, those that others may share
         self.native_cache: Any = None
 
 
 _Of = TypeVar("_Of", bound=Tokens, covariant=True)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Span(Generic[_Of]):
-    """Positions `start` to `stop` of a sequence, with logits wanted from `first_logit` on."""
+    """Positions `start` to `stop` of a sequence, with logits wanted from `first_logit` on.
+
+    The last positions are those of `draft`, which are not in the sequence yet.
+    """
 
     sequence: _Of
     start: int
     stop: int
     first_logit: int
+    draft: list[int] = field(default_factory=list)
 
     @property
     def token_ids(self) -> list[int]:
-        return self.sequence.token_ids[self.start : self.stop]
+        return self.sequence.token_ids[self.start : self.stop] + self.draft
 
     @property
     def logit_count(self) -> int:
         return self.stop - self.first_logit
+
+    @property
+    def reaches_the_end(self) -> bool:
+        return self.stop >= len(self.sequence.token_ids)
 
 
 Spans = list[Span[Any]]
 
 
 class Sequence(Tokens):
-    def __init__(self, sample: Sample, grammar: "Grammar | None") -> None:
+    def __init__(self, sample: Sample, grammar: "Grammar | None", vocabulary: Vocabulary) -> None:
         super().__init__([*sample.prompt_token_ids, *sample.output_token_ids])
         self.sample = sample
         self.output_token_ids = list(sample.output_token_ids)
         self.cursor = grammar.cursor(sample) if grammar else None
         self.prompt_logprobs: list[float] = []
         self.prompt_top_logprobs: list[TopLogprobs] = []
+        self.stop_state, automaton = 0, stop_automaton(sample.params.stop)
+        for token in sample.output_token_ids:
+            for byte in vocabulary.token_bytes[token]:
+                self.stop_state = automaton.step(self.stop_state, byte)
 
     @property
     def first_logit(self) -> int:
         """The first position whose logits are still wanted."""
-        sample = self.sample
-        if sample.params.prompt_logprobs is not None and not self.output_token_ids:
+        if self.sample.params.prompt_logprobs is not None and not self.output_token_ids:
             return len(self.prompt_logprobs)
         return len(self.token_ids) - 1
 
-    def next_row(self) -> Row:
-        """What the sampler needs to draw the next token."""
-        sample, output = self.sample, self.output_token_ids
+    def rows(self, draft: list[int]) -> list[Row]:
+        """What the sampler needs for the next token, and for the one after each drafted token.
+
+        They stop early at a drafted token that could not be kept.
+        """
+        rows, consumed = [self._row(self.output_token_ids)], 0
+        try:
+            for token in draft:
+                if token in self.sample.ending_ids or token in rows[-1].banned:
+                    break
+                if self.cursor and not self.cursor.try_consume(token):
+                    break
+                consumed += 1
+                rows.append(self._row(self.output_token_ids + draft[:consumed]))
+        except SamplingError:
+            pass  # a dead end matters only if the sequence really gets there
+        finally:
+            if self.cursor:
+                self.cursor.roll_back(consumed)
+        return rows
+
+    def append(self, token: int) -> None:
+        self.token_ids.append(token)
+        self.output_token_ids.append(token)
+        if self.cursor and token not in self.sample.ending_ids:
+            self.cursor.consume(token)
+
+    def fork(self) -> Self:
+        """The same tokens and grammar state, with no cache."""
+        child = copy.copy(self)
+        Tokens.__init__(child, list(self.token_ids))
+        child.output_token_ids = list(self.output_token_ids)
+        child.cursor = self.cursor and self.cursor.fork()
+        return child
+
+    def _row(self, output: list[int]) -> Row:
+        sample = self.sample
         return Row(
             params=sample.params,
             seed=sample.params.seed or 0,
@@ -74,9 +124,3 @@ class Sequence(Tokens):
             banned=sample.banned_after(output),
             allowed=self.cursor.allowed(sample.may_stop(output)) if self.cursor else None,
         )
-
-    def append(self, token: int) -> None:
-        self.token_ids.append(token)
-        self.output_token_ids.append(token)
-        if self.cursor and token not in self.sample.ending_ids:
-            self.cursor.consume(token)

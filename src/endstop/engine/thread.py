@@ -11,7 +11,8 @@ from functools import partial
 
 from endstop.contract.errors import EndstopError, EngineError
 from endstop.contract.sample import Chunk
-from endstop.engine.engine import Engine, Outcome
+from endstop.engine.beam_searches import Outcome
+from endstop.engine.engine import Engine
 from endstop.engine.sequence import Sequence
 
 _Inbox = asyncio.Queue[Chunk | EndstopError]

@@ -1,5 +1,6 @@
 """Compiling a constraint, and following one sequence through it. The only user of XGrammar."""
 
+import copy
 import json
 import re
 from collections.abc import Sequence
@@ -126,6 +127,15 @@ class GrammarCursor:
         else:
             raise SamplingError("The grammar allows no next token, and no stop token can end it.")
         return allowed
+
+    def fork(self) -> "GrammarCursor":
+        twin = copy.copy(self)
+        twin._matcher = self._matcher.fork()
+        return twin
+
+    def roll_back(self, count: int) -> None:
+        if count:
+            self._matcher.rollback(count)
 
     def try_consume(self, token: int) -> bool:
         """Move on by a token that is not a stop id, if the grammar allows it."""

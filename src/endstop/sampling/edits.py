@@ -2,33 +2,46 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 
+import numpy as np
 import torch
 
 from endstop.sampling.row import Row
+from endstop.sampling.transfer import to_device
+
+
+def has_edits(row: Row) -> bool:
+    params = row.params
+    penalised = (
+        params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+    )
+    return bool(penalised or params.logit_bias or row.banned or row.allowed is not None)
 
 
 def edit_logits(logits: torch.Tensor, row: Row) -> None:
     """Edit one row, [vocabulary] in float32, in place."""
-    params, device = row.params, logits.device
+    params = row.params
 
-    def ids(tokens: list[int]) -> torch.Tensor:
-        return torch.tensor(tokens, dtype=torch.int64, device=device)
+    def tensor(values: Iterable[float], dtype: type = np.int64) -> torch.Tensor:
+        return to_device(np.fromiter(values, dtype), logits.device)
 
     if params.logit_bias:
-        logits[ids(list(params.logit_bias))] += logits.new_tensor(list(params.logit_bias.values()))
+        logits[tensor(params.logit_bias)] += tensor(params.logit_bias.values(), np.float32)
     if params.repetition_penalty != 1:
-        seen = ids(list({*row.prompt_token_ids, *row.output_token_ids}))
+        seen = tensor({*row.prompt_token_ids, *row.output_token_ids})
         values, penalty = logits[seen].double(), params.repetition_penalty
         logits[seen] = torch.where(values > 0, values / penalty, values * penalty).float()
     if params.presence_penalty or params.frequency_penalty:
         counts = Counter(row.output_token_ids)
         costs = [params.presence_penalty + params.frequency_penalty * n for n in counts.values()]
-        logits[ids(list(counts))] -= logits.new_tensor(costs)
+        logits[tensor(counts)] -= tensor(costs, np.float32)
     # Bans subtract infinity, so that a ban cannot hide a NaN.
     if row.banned:
-        logits[ids(list(row.banned))] -= math.inf
+        logits[tensor(row.banned)] -= math.inf
     if row.allowed is not None:
-        allowed = torch.from_numpy(row.allowed[: len(logits)]).to(device)
+        allowed = row.allowed[: len(logits)]
+        if isinstance(allowed, np.ndarray):
+            allowed = to_device(allowed, logits.device)
         logits[: len(allowed)] += torch.where(allowed, 0.0, -math.inf)
         logits[len(allowed) :] -= math.inf

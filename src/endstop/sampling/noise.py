@@ -6,7 +6,8 @@ Changing anything here changes what every stored seed replays.
 
 import torch
 
-MIX_1, MIX_2 = 0x85EBCA6B, 0xC2B2AE35  # MurmurHash3's 32-bit finaliser
+from endstop.kernels.layout import MIX_1, MIX_2
+
 _BITS_32, _BITS_64 = (1 << 32) - 1, (1 << 64) - 1
 
 
@@ -18,7 +19,11 @@ def noise_key(seed: int, position: int) -> tuple[int, int]:
 
 def gumbel_noise(seed: int, position: int, vocab_size: int, device: torch.device) -> torch.Tensor:
     """Standard Gumbel noise: [vocabulary], float64."""
-    low, high = noise_key(seed, position)
+    return keyed_noise(noise_key(seed, position), vocab_size, device)
+
+
+def keyed_noise(key: tuple[int, int], vocab_size: int, device: torch.device) -> torch.Tensor:
+    low, high = key
     token_ids = torch.arange(vocab_size, device=device)
     uniform = (_mix32(_mix32(token_ids ^ low) ^ high).double() + 0.5) / 2**32
     # Small hashes give large noise, which keeps the winners precise in float32 too.

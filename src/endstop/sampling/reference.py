@@ -29,7 +29,7 @@ def sample_row(logits: torch.Tensor, row: Row) -> Draw:
         token = int(edited.argmax())
     else:
         tempered = tempered / params.temperature
-        processed = tempered.masked_fill(~_kept(edited, tempered, params), -math.inf)
+        processed = tempered.masked_fill(~kept_tokens(edited, tempered, params), -math.inf)
         noise = gumbel_noise(row.seed, row.position, len(logits), logits.device)
         token = int((processed + noise).argmax())
 
@@ -41,7 +41,9 @@ def sample_row(logits: torch.Tensor, row: Row) -> Draw:
     return Draw(token, float(logprobs[token]), top)
 
 
-def _kept(logits: torch.Tensor, tempered: torch.Tensor, params: SamplingParams) -> torch.Tensor:
+def kept_tokens(
+    logits: torch.Tensor, tempered: torch.Tensor, params: SamplingParams
+) -> torch.Tensor:
     """Each filter sets a floor under the logits, so ties with the last token kept are kept."""
     kept = torch.ones_like(logits, dtype=torch.bool)
     if params.top_k and params.top_k < len(logits):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from endstop.contract.completion import TopLogprobs
@@ -18,7 +19,8 @@ class Row:
     prompt_token_ids: Sequence[int] = ()
     output_token_ids: Sequence[int] = ()
     banned: Sequence[int] = ()
-    allowed: NDArray[np.bool_] | None = None  # [vocabulary]; ids past its end are banned
+    # [vocabulary]; ids past its end are banned
+    allowed: NDArray[np.bool_] | torch.Tensor | None = None
 
 
 @dataclass(slots=True)

@@ -56,6 +56,7 @@ DIALECT = d.Dialect(
     allows_by="bias",
     logprob_stages={"tempered": d.MODE_STAGES["tempered"], "raw": d.RAW_AFTER_EDITS},
 )
+_INCREMENTAL_FLAGS = ("incremental_streaming_output", "stream_output")  # new name, old name
 _IGNORED_SEED = d.approximate(
     None, "this version ignores seeds", "start it with --enable-deterministic-inference"
 )
@@ -102,19 +103,22 @@ def _request(dialect: d.Dialect, leg: d.Leg) -> dict[str, Any]:
     }
 
 
-def _read(event: dict[str, Any], reading: Reading) -> None:
+def _read(event: dict[str, Any], reading: Reading, incremental: bool) -> None:
     meta, token_ids, chunk = event["meta_info"], event.get("output_ids") or [], reading.chunk
-    # Events are cumulative, or incremental if the server was so started. Either ends at the count.
-    new = max(0, meta.get("completion_tokens", 0) - reading.seen)
-    reading.seen += new
-    if new > len(token_ids):
-        raise EngineError("SGLang's reply lacks some of its output ids.")
-    if new:
-        chunk.token_ids += token_ids[-new:]
-        if reading.top_count is not None:
-            reading.logprobs += [each[0] for each in meta["output_token_logprobs"][-new:]]
-        if reading.top_count:
-            reading.top_logprobs += _tops(meta["output_top_logprobs"][-new:], reading.top_count)
+    start, top_count = 0 if incremental else reading.seen, reading.top_count
+    if len(token_ids) < start:
+        raise EngineError(
+            "SGLang's stream is incremental, though its /server_info does not say so."
+        )
+    # Under load an event's ids run ahead of its metadata, so no count in there can be relied on.
+    end = len(token_ids)
+    if top_count is not None:
+        end = min(end, len(meta.get("output_token_logprobs") or ()))
+        reading.logprobs += [each[0] for each in meta["output_token_logprobs"][start:end]]
+    if top_count:
+        reading.top_logprobs += _tops(meta["output_top_logprobs"][start:end], top_count)
+    chunk.token_ids += token_ids[start:end]
+    reading.seen += end - start
     if (count := reading.leg.params.prompt_logprobs) is not None:
         chunk.prompt_logprobs = [each[0] for each in meta["input_token_logprobs"][1:]]
         chunk.prompt_top_logprobs = _tops(meta["input_top_logprobs"][1:], count) if count else None
@@ -140,6 +144,7 @@ class Server(ServerConnection):
         info = await self.http.optional("/server_info")
         info = info or await self.http.optional("/get_server_info") or {}
         self.dialect, self.context_length = _dialect_for(info), _context_length(info)
+        self._incremental = any(map(info.get, _INCREMENTAL_FLAGS))
 
     async def tokenize(self, text: str) -> list[int] | None:
         if not self.dialect.has("stop"):
@@ -151,7 +156,7 @@ class Server(ServerConnection):
         return _request(self.dialect, leg)
 
     def read(self, event: Any, reading: Reading) -> None:
-        _read(event, reading)
+        _read(event, reading, self._incremental)
 
     def abandon(self, payload: dict[str, Any]) -> None:
         # It notices a dropped connection only after some seconds.
@@ -174,11 +179,12 @@ class InProcess(InProcessConnection):
 
     async def start(self) -> None:
         manager, arguments = self.engine.tokenizer_manager, self.engine.server_args
-        flags = ("enable_deterministic_inference", "skip_tokenizer_init")
+        flags = ("enable_deterministic_inference", "skip_tokenizer_init", *_INCREMENTAL_FLAGS)
         info = {name: getattr(arguments, name, False) for name in flags}
         info["version"] = self.require("sglang").__version__
         info["max_req_input_len"] = manager.max_req_input_len
         self.dialect, self.context_length = _dialect_for(info), _context_length(info)
+        self._incremental = any(map(info.get, _INCREMENTAL_FLAGS))
 
     async def tokenize(self, text: str) -> list[int] | None:
         tokenizer = self.engine.tokenizer_manager.tokenizer
@@ -197,13 +203,13 @@ class InProcess(InProcessConnection):
         try:
             reply = await self.engine.async_generate(**request)
             if not leg.streamed:
-                _read(reply, reading)
+                _read(reply, reading, self._incremental)
                 yield reading.chunk
                 return
             async with aclosing(reply) as events:
                 try:
                     async for event in events:
-                        _read(event, reading)
+                        _read(event, reading, self._incremental)
                         yield reading.take()
                 finally:
                     self._abort(request, reading)  # while it still knows the request

@@ -1,0 +1,74 @@
+"""Builds an engine: its model, its runner, its drafter, and a cache within the memory bound."""
+
+import warnings
+
+import torch
+
+from endstop.checkpoint import Checkpoint
+from endstop.contract.errors import RefusedError, SettingError
+from endstop.engine.drafts import Drafter, DraftModel, PromptLookup
+from endstop.engine.engine import Engine
+from endstop.engine.model import load_model
+from endstop.engine.options import EngineOptions
+from endstop.engine.pages import PAGE_TOKENS, PagePool
+from endstop.engine.runner import Runner
+from endstop.engine.runner_choice import choose_runner
+
+_CPU_CACHE_BYTES = 4 << 30
+_SHARE_OF_FREE_GPU_MEMORY = 0.7
+
+
+@torch.inference_mode()
+def build_engine(checkpoint: Checkpoint, options: EngineOptions, context_length: int) -> Engine:
+    model = load_model(checkpoint, options)
+    runners = [choose_runner(model, options.runner)]
+    draft = _draft_checkpoint(checkpoint, options)
+    if draft:
+        runners.append(choose_runner(load_model(draft, options), "auto"))
+    if options.draft and any(runner.name != "packed" for runner in runners):
+        raise RefusedError(
+            "The local backend refuses draft: a model here needs the native runner, whose cache "
+            "cannot take back a wrong guess. Leave draft out."
+        )
+    page_count = _page_count(runners, options, model.device, context_length)
+    if (room := page_count * PAGE_TOKENS) < context_length:
+        warnings.warn(
+            f"The KV cache holds {room:,} tokens, so that is the context length in place of "
+            f"{context_length:,}. Raise kv_cache_bytes, or set max_model_len.",
+            stacklevel=2,
+        )
+    runners[0].reserve(page_count)
+    drafter: Drafter | None = PromptLookup() if options.draft else None
+    if draft:
+        vocab_size = min(draft.model_vocab_size, checkpoint.model_vocab_size)
+        drafter = DraftModel(runners[1], page_count, draft.usable_context(None), vocab_size)
+    pool = PagePool(page_count, shares_prefixes=runners[0].name == "packed")
+    return Engine(
+        checkpoint, options, runners[0], pool, drafter, model.device, min(room, context_length)
+    )
+
+
+def _draft_checkpoint(checkpoint: Checkpoint, options: EngineOptions) -> Checkpoint | None:
+    if options.draft in (None, "lookup"):
+        return None
+    draft = Checkpoint.load(str(options.draft), trust_remote_code=checkpoint.trust_remote_code)
+    pairs = zip(draft.token_bytes, checkpoint.token_bytes, strict=False)
+    if any(ours and theirs and ours != theirs for ours, theirs in pairs):
+        raise SettingError(f"The draft model {draft.model} has another vocabulary than the model.")
+    return draft
+
+
+def _page_count(
+    runners: list[Runner], options: EngineOptions, device: torch.device, context_length: int
+) -> int:
+    bound = options.kv_cache_bytes or _CPU_CACHE_BYTES
+    if options.kv_cache_bytes is None and device.type == "cuda":
+        bound = int(torch.cuda.mem_get_info(device)[0] * _SHARE_OF_FREE_GPU_MEMORY)
+    page_bytes = sum(runner.bytes_per_token for runner in runners) * PAGE_TOKENS
+    if bound < page_bytes:
+        raise SettingError(
+            f"kv_cache_bytes is {bound:,}, but one page of {PAGE_TOKENS} tokens takes "
+            f"{page_bytes:,} bytes."
+        )
+    most_in_use = options.max_sequences * -(-context_length // PAGE_TOKENS)
+    return min(bound // page_bytes, most_in_use)

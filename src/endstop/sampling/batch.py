@@ -1,0 +1,88 @@
+"""The batched sampler. Its results stay on the logits' device, and nothing here waits for it."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from endstop.contract.errors import SamplingError
+from endstop.kernels import layout as at
+from endstop.sampling.edits import edit_logits, has_edits
+from endstop.sampling.noise import noise_key
+from endstop.sampling.row import Draw, Row
+from endstop.sampling.transfer import to_device
+
+# (logits, edited rows, settings, results), as in kernels/layout.py.
+SampleKernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], None]
+
+MODE_CODES = {"raw": at.RAW, "tempered": at.TEMPERED, "processed": at.PROCESSED}
+FAILURES = {
+    at.NOT_FINITE: "The logits hold NaN or infinity.",
+    at.ALL_BANNED: "Every token is banned, so none can be sampled.",
+}
+
+
+@dataclass
+class Draws:
+    rows: Sequence[Row]
+    results: torch.Tensor  # [rows, 6], as in kernels/layout.py
+    tops: dict[int, tuple[torch.Tensor, torch.Tensor]]  # by row: ids and logprobs, likeliest first
+
+    @property
+    def token_ids(self) -> torch.Tensor:
+        """Negative for a row that has no token."""
+        return self.results[:, at.TOKEN].long()
+
+    def to_host(self) -> list[Draw | SamplingError]:
+        draws: list[Draw | SamplingError] = []
+        columns = self.results[:, : at.LOGPROB + 1].tolist()
+        for number, (row, (token, logprob)) in enumerate(zip(self.rows, columns, strict=True)):
+            if token < 0:
+                draws.append(SamplingError(FAILURES[int(token)]))
+                continue
+            draw = Draw(int(token), None if row.params.logprobs is None else logprob)
+            if number in self.tops:
+                pairs = zip(*(each.tolist() for each in self.tops[number]), strict=True)
+                ranked = sorted(pairs, key=lambda pair: (-pair[1], pair[0]))
+                draw.top_logprobs = {token: value for token, value in ranked if value > -math.inf}
+            draws.append(draw)
+        return draws
+
+
+def sample_batch(logits: torch.Tensor, rows: Sequence[Row], kernel: SampleKernel) -> Draws:
+    """logits: [rows, vocabulary]. They are left as they are."""
+    logits, size = logits.float().contiguous(), logits.shape[1]
+    with_edits = {
+        n: place for place, n in enumerate(n for n, row in enumerate(rows) if has_edits(row))
+    }
+    edited = logits.new_empty(len(with_edits), size)
+    for number, place in with_edits.items():
+        edit_logits(edited[place].copy_(logits[number]), rows[number])
+    table = [x for n, row in enumerate(rows) for x in _settings(row, size, with_edits.get(n, -1))]
+    settings = np.array(table, np.float64).reshape(len(rows), at.EDITED_ROW + 1)
+    results = logits.new_zeros(len(rows), at.FLOOR + 1, dtype=torch.float64)
+    if rows:
+        kernel(logits, edited, to_device(settings, logits.device), results)
+
+    tops = {}
+    for number, row in enumerate(rows):
+        if row.params.logprobs:
+            is_raw = row.params.logprobs_mode == "raw" or number not in with_edits
+            source, result = (
+                logits[number] if is_raw else edited[with_edits[number]],
+                results[number],
+            )
+            values, token_ids = source.topk(min(row.params.logprobs, size))
+            logprobs = (values.double() - result[at.PEAK]) / result[at.SCALE] - result[at.LOG_TOTAL]
+            tops[number] = token_ids, logprobs.masked_fill(values < result[at.FLOOR], -math.inf)
+    return Draws(rows, results, tops)
+
+
+def _settings(row: Row, size: int, edited_row: int) -> tuple[float, ...]:
+    params = row.params
+    top_k = params.top_k if params.top_k and params.top_k < size else 0
+    key = noise_key(row.seed, row.position) if params.temperature else (0, 0)
+    mode = at.NO_LOGPROB if params.logprobs is None else MODE_CODES[params.logprobs_mode]
+    return params.temperature, top_k, params.top_p, params.min_p, *key, mode, edited_row

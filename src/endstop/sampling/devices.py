@@ -1,0 +1,95 @@
+"""Which kernels a device gets. A GPU's must first give the same results as the reference."""
+
+import warnings
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from endstop.contract.layers import resolve
+from endstop.contract.params import SamplingParams
+from endstop.contract.sample import Sample
+from endstop.contract.vocabulary import Vocabulary
+from endstop.kernels import cpu_finish, cpu_sample
+from endstop.sampling import torch_kernel
+from endstop.sampling.batch import SampleKernel, sample_batch
+from endstop.sampling.finish import Finisher, FinishKernel, Run
+from endstop.sampling.reference import sample_row
+from endstop.sampling.row import Draw, Row
+
+
+@dataclass(frozen=True)
+class Kernels:
+    sample: SampleKernel
+    finish: FinishKernel
+
+
+def _sample_on_cpu(*tensors: torch.Tensor) -> None:
+    lanes = min(len(tensors[0]), torch.get_num_threads())
+    cpu_sample.sample_rows(*(each.numpy() for each in tensors), lanes)
+
+
+def _finish_on_cpu(*tensors: torch.Tensor) -> None:
+    """For tensors on another device this waits for them, so there it is only a fallback."""
+    on_host = [each.cpu() for each in tensors]
+    cpu_finish.judge_runs(*(each.numpy() for each in on_host))
+    tensors[-1].copy_(on_host[-1])
+
+
+CPU = Kernels(_sample_on_cpu, _finish_on_cpu)
+FALLBACK = Kernels(torch_kernel.sample_rows, _finish_on_cpu)
+
+
+@cache
+def kernels_for(device: torch.device) -> Kernels:
+    return CPU if device.type == "cpu" else checked_triton_kernels(device)
+
+
+def checked_triton_kernels(device: torch.device) -> Kernels:
+    try:
+        from endstop.kernels import cuda
+
+        kernels = Kernels(cuda.sample_rows, cuda.judge_runs)
+        _check_sampler(kernels.sample, device)
+        _check_finisher(kernels.finish, device)
+    except Exception as error:
+        warnings.warn(
+            f"The Triton kernels do not work on {device}, so slower torch code samples instead: "
+            f"{type(error).__name__}: {error}",
+            stacklevel=2,
+        )
+        return FALLBACK
+    return kernels
+
+
+def _check_sampler(kernel: SampleKernel, device: torch.device) -> None:
+    layers = [
+        SamplingParams(greedy=True),
+        SamplingParams(logit_bias={3: 9}),
+        SamplingParams(temperature=0.7, top_p=0.9, logprobs_mode="processed"),
+        SamplingParams(temperature=1.5, top_k=20, min_p=0.05, logprobs_mode="tempered"),
+    ]
+    rows = [
+        Row(resolve(each, SamplingParams(logprobs=0)), seed) for seed, each in enumerate(layers)
+    ]
+    logits = 3 * torch.randn(len(rows), 5003, generator=torch.Generator().manual_seed(0))
+    draws = sample_batch(logits.to(device), rows, kernel).to_host()
+    for draw, expected in zip(draws, map(sample_row, logits, rows), strict=True):
+        same_token = isinstance(draw, Draw) and draw.token_id == expected.token_id
+        if not same_token or not abs(draw.logprob - expected.logprob) < 1e-3:  # type: ignore[operator,union-attr]
+            raise ArithmeticError(f"sampled {draw}, and the reference {expected}")
+
+
+def _check_finisher(kernel: FinishKernel, device: torch.device) -> None:
+    vocabulary, ending = Vocabulary([b"a", b"ab", b"c", b"."], [], [3]), frozenset({3})
+    params = SamplingParams(stop=["abc", "bb"], max_tokens=4)
+    sample = Sample(prompt_token_ids=[0], params=params, stop_set=ending, ending_ids=ending)
+    scripts = [[0, 1, 2, 0], [0, 3, 0], [2, 2, 2, 2], [1]]
+    runs = [Run(sample, 0, 0, script[:-1]) for script in scripts]
+    token_ids = torch.tensor([token for script in scripts for token in script])
+    judgements = [
+        Finisher(vocabulary, 4, place, each).judge(token_ids.to(place), runs).tolist()
+        for place, each in [(device, kernel), (torch.device("cpu"), CPU.finish)]
+    ]
+    if judgements[0] != judgements[1]:
+        raise ArithmeticError(f"judged {judgements[0]}, and the CPU {judgements[1]}")
