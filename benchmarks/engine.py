@@ -5,7 +5,6 @@ Usage: python -m benchmarks.engine [rollouts] [stream] [scaling] [--no-peers]
 
 import json
 import random
-import resource
 import sys
 import tempfile
 import time
@@ -17,7 +16,7 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM
 
-from benchmarks.timing import median_seconds
+from benchmarks.timing import median_seconds, resident_mebibytes
 from endstop import LLM, Checkpoint
 from engines.launch import serve
 
@@ -148,8 +147,7 @@ def scaling():
             started = time.perf_counter()
             llm.generate(fresh_prompts(count), max_tokens=16, ignore_eos=True)
             seconds = time.perf_counter() - started
-            resident = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-            print(f"{count:3} prompts: {seconds:5.1f} s, {resident >> 20} MiB resident")
+            print(f"{count:3} prompts: {seconds:5.1f} s, {resident_mebibytes()} MiB resident")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,11 @@
+import resource
 import statistics
 import time
+from pathlib import Path
+
+
+def resident_mebibytes(process="self"):
+    return int(Path(f"/proc/{process}/statm").read_text().split()[1]) * resource.getpagesize() >> 20
 
 
 def median_seconds(work, repeats):

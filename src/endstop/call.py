@@ -70,6 +70,17 @@ class AsyncStream:
         self.abort()
         return [each for each in await self._started() if isinstance(each, Completion)]
 
+    def take_ready(self) -> list[Delta]:
+        """The deltas that have arrived, without waiting for more."""
+        ready = []
+        while not self._call.deltas.empty():
+            item = self._call.deltas.get_nowait()
+            if isinstance(item, Delta):
+                ready.append(item)
+            else:
+                self._error = self._error or item
+        return ready
+
     def __aiter__(self) -> Self:
         return self
 

@@ -1,6 +1,7 @@
 """The contract on each engine's server, with the probe."""
 
 import dataclasses
+import itertools
 import re
 import urllib.request
 from contextlib import ExitStack
@@ -9,10 +10,15 @@ from types import SimpleNamespace
 import pytest
 
 from endstop import LLM, EngineError, Request
+from endstop.diagnose.case import Staged
+from endstop.diagnose.cases import CASES
+from endstop.diagnose.probe import Probe
 from endstop.diagnose.suite import run_suite
 from engines.launch import serve
 from tests.engines.behaviours import crowded_differences, script, tokens_wasted_on_a_hidden_stop
 from tests.engines.declared import DECLARED, surprises
+from tests.support.openai_llm import OpenAiLLM
+from tests.support.served import Served, served
 
 # name: engine, its arguments, the declared exceptions
 SERVERS = {
@@ -108,3 +114,33 @@ def test_another_tokenizer_is_noticed(server, byte_checkpoint):
         pytest.skip("it has no tokenizer")
     with pytest.raises(EngineError, match="tokenizer is not that of"):
         LLM(byte_checkpoint, server.backend, server.url, api_key="sesame")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_endstop_serve_with_live_engines(server, probe_folder, probe_checkpoint):
+    """The openai client through Endstop to SGLang, and our render and derender around vLLM."""
+    if server.name == "sglang":
+        with served(probe_folder, "--backend=sglang", f"--url={server.url}") as ours:
+            for asynchronous in (False, True):
+                client = OpenAiLLM(probe_checkpoint, ours.url, asynchronous)
+                assert surprises(run_suite(client), server.declared) == []
+    elif server.name == "vllm":
+        probe = Probe(probe_checkpoint)
+        groups = ("stop strings", "min_tokens", "held text", "split UTF-8")
+        # Beyond four stops it refuses, and it bans EOS within min_tokens even under ignore_eos.
+        cases = [c for c in CASES if c.group in groups and len(c.settings.get("stop", ())) <= 4]
+        cases = [c for c in cases if not {"min_tokens", "ignore_eos"} <= c.settings.keys()]
+        with served(probe_folder, "--render-only", without_torch=True) as ours:
+            for staged, stream in itertools.product(
+                [Staged(c, probe) for c in cases], (False, True)
+            ):
+                body = {"prompt": staged.prompt, **staged.settings, "logprobs": 0, "stream": stream}
+                reply = ours.in_three_calls(Served(server.url), "/v1/completions", body)
+                choices = [each["choices"][0] for each in (reply if stream else [reply])]
+                assert "".join(each["text"] for each in choices) == staged.expected.text
+                [ending] = [
+                    (c["finish_reason"], c["stop_reason"]) for c in choices if c["finish_reason"]
+                ]
+                assert ending == (staged.expected.finish_reason, staged.expected.stop_reason)
+    else:
+        pytest.skip("two engines are enough for this")

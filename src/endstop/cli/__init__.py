@@ -10,6 +10,7 @@ import typer
 from endstop import __version__
 from endstop.cli import terminal
 from endstop.cli.generate import generate
+from endstop.cli.serve import serve
 from endstop.contract.errors import EndstopError
 
 app = typer.Typer(
@@ -19,6 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(generate)
+app.command()(serve)
 
 
 def _show_version(wanted: bool) -> None:

@@ -65,6 +65,7 @@ CHAT_FLAGS = {
     "tools": Flag(str, "Tools for the chat template.", "JSON|@FILE", _json),
     "chat_template_kwargs": Flag(str, "Arguments for the chat template.", "JSON|@FILE", _json),
 }
+CHECKPOINT_ARGUMENTS = ("model", "revision", "trust_remote_code", "chat_template")
 MODEL_FLAGS = {
     "config": Flag(Path, "A config file, Endstop's or NeMo-RL's. Flags are a nearer layer."),
     "backend": Flag(str, "The engine. The default is local, the embedded one."),

@@ -25,6 +25,10 @@ class Vocabulary:
             if (text := whole_text(data)) is not None and token not in self.special_token_ids
         }
 
+    def text_of(self, token_ids: Iterable[int]) -> str:
+        """With special tokens shown, and nothing cut."""
+        return b"".join([self.token_bytes[token] for token in token_ids]).decode(errors="replace")
+
     def stop_set(self, params: SamplingParams) -> frozenset[int]:
         """The ids that `min_tokens` bans and that a satisfied grammar allows."""
         own = frozenset(params.stop_token_ids)

@@ -23,7 +23,12 @@ _caller = threading.local()
 
 
 def serial(function: Callable[..., Any]) -> Any:
-    return numba.njit(**_OPTIONS)(function)
+    """For a function that makes no array. Its slices then need no reference counts."""
+    return numba.njit(_nrt=False, **_OPTIONS)(function)
+
+
+def allocating(function: Callable[..., Any]) -> Any:
+    return numba.njit(_nrt=True, **_OPTIONS)(function)
 
 
 def parallel(function: Callable[..., Any]) -> Any:
@@ -59,4 +64,4 @@ def exp2(power: np.float32) -> np.float32:
     series = np.float32(1.3276472e-3) * x + np.float32(9.6755413e-3)
     series = (series * x + np.float32(5.5507133e-2)) * x + np.float32(2.4022120e-1)
     series = (series * x + np.float32(6.9314697e-1)) * x + np.float32(1)
-    return series * float_from_bits(np.int32((np.int32(whole) + 127) << 23))
+    return series * float_from_bits(np.int32(np.int32(whole + np.float32(127)) << 23))

@@ -6,13 +6,14 @@ import numpy as np
 from numba import prange
 
 from endstop.kernels import layout as at
-from endstop.kernels.cpu import Array, exp2, float_from_bits, parallel, serial
+from endstop.kernels.cpu import Array, allocating, exp2, float_from_bits, parallel, serial
 
 _BLOCK = 256
 _BINS = 1024
 _LOG2_E = 1 / math.log(2)
 _INFINITY_BITS = 0x7F800000
 _NEGLIGIBLE = 30.0  # nats under the peak; a million such tokens hold 1e-7 of the mass
+_NEAR = 7.0
 _MOST_NOISE = 22.9  # what the smallest 32-bit hash gives
 
 
@@ -40,20 +41,19 @@ def _sample_row(
     block = _first_at(peaks, peak)
     token = block * _BLOCK + _first_at(values[block * _BLOCK :], peak)
     temperature, mode = settings[at.TEMPERATURE], settings[at.MODE]
-    floor, total = -math.inf, math.nan
+    floor = -math.inf
     if temperature > 0:
-        token, floor, total = _filtered_draw(values, peaks, peak, token, settings, scratch)
+        token, floor = _filtered_draw(values, peaks, peak, token, settings, scratch)
     result[at.TOKEN] = token
     if mode == at.NO_LOGPROB:
         return
 
     scale = 1.0 if mode == at.RAW or temperature == 0 else temperature
     if mode == at.RAW and settings[at.EDITED_ROW] >= 0:
-        values, peak, total = raw, _block_peaks(raw, peaks), math.nan
+        values, peak = raw, _block_peaks(raw, peaks)
     if mode != at.PROCESSED:
         floor = -math.inf
-    if math.isnan(total) or scale != temperature or floor > -math.inf:
-        total = _mass(values, peaks, peak, scale, floor)
+    total = _mass(values, peaks, peak, scale, floor)
     result[at.PEAK], result[at.SCALE], result[at.FLOOR] = peak, scale, floor
     result[at.LOG_TOTAL] = math.log(total)
     result[at.LOGPROB] = (np.float64(values[token]) - peak) / scale - math.log(total)
@@ -115,8 +115,8 @@ def _mass(values: Array, peaks: Array, peak: float, temperature: float, floor: f
 @serial
 def _filtered_draw(
     values: Array, peaks: Array, peak: float, first: int, settings: Array, scratch: Array
-) -> tuple[int, float, float]:
-    """The token, the filters' floor if the logprob needs it, and the whole mass if it was summed."""
+) -> tuple[int, float]:
+    """The token, and the filters' floor if the logprob needs it."""
     temperature, top_k, top_p = settings[at.TEMPERATURE], settings[at.TOP_K], settings[at.TOP_P]
     top_k_floor = -math.inf
     if top_k > 0:
@@ -126,21 +126,24 @@ def _filtered_draw(
         top_k_floor = _select(scratch, _gather(values, peaks, bound, scratch), top_k, peak, 0.0)
     floor = max(top_k_floor, _min_p_floor(peak, temperature, settings[at.MIN_P]))
     if top_p == 1:
-        return _draw(values, peaks, peak, floor, first, settings), floor, math.nan
+        return _draw(values, peaks, peak, floor, first, settings), floor
 
-    mass = _mass(values, peaks, peak, temperature, top_k_floor)
+    # The tokens near the peak are in few blocks, and their mass is enough to settle most draws.
+    near = max(top_k_floor, np.float64(np.float32(peak - _NEAR * temperature)))
+    near_mass = _mass(values, peaks, peak, temperature, near)
     # Even all the tokens under this bound together fit into what top-p leaves out.
-    bound = peak + temperature * (math.log((1 - top_p) * mass / len(values)) - 0.01)
+    bound = peak + temperature * (math.log((1 - top_p) * near_mass / len(values)) - 0.01)
     # A winner that top-p keeps also wins among what it keeps, so mostly its floor is not needed.
     token = _draw(values, peaks, peak, max(floor, bound), first, settings)
     likelier = _mass(values, peaks, peak, temperature, _next_up(values[token]))
-    if likelier >= top_p * mass or settings[at.MODE] == at.PROCESSED:
-        bound = max(bound, top_k_floor, values[token] if likelier >= top_p * mass else -math.inf)
+    if likelier >= top_p * near_mass or settings[at.MODE] == at.PROCESSED:
+        wanted = top_p * _mass(values, peaks, peak, temperature, top_k_floor)
+        bound = max(bound, top_k_floor, values[token] if likelier >= wanted else -math.inf)
         count = _gather(values, peaks, bound, scratch)
-        floor = max(floor, _select(scratch, count, top_p * mass, peak, _rate(temperature)))
+        floor = max(floor, _select(scratch, count, wanted, peak, _rate(temperature)))
         if values[token] < floor:
             token = _draw(values, peaks, peak, floor, first, settings)
-    return token, floor, mass if top_k == 0 else math.nan
+    return token, floor
 
 
 @serial
@@ -176,7 +179,7 @@ def _keep(part: Array, bottom: np.float32, scratch: Array, count: int) -> int:
     return int(end)
 
 
-@serial
+@allocating
 def _select(scratch: Array, count: int, wanted: float, peak: float, rate: float) -> float:
     """The highest value such that those at or above it weigh `wanted`, or else the lowest value.
 
@@ -234,7 +237,7 @@ def _ordered(bits: np.int32) -> np.int32:
     return np.int32(bits ^ (np.int32(bits >> 31) & 0x7FFFFFFF))
 
 
-@serial
+@allocating
 def _draw(
     values: Array, peaks: Array, peak: float, floor: float, first: int, settings: Array
 ) -> int:

@@ -12,7 +12,7 @@ from endstop.contract.errors import SettingError
 from endstop.contract.sample import Chunk
 from endstop.contract.values import Mode
 
-_NO_MASS = -9999.0  # what HTTP servers write for minus infinity
+NO_MASS = -9999.0  # what HTTP servers write for minus infinity
 
 
 class CommonOptions(BaseModel):
@@ -65,7 +65,7 @@ def with_extra(fields: dict[str, Any], leg: Leg, dialect: Dialect) -> dict[str, 
 
 def likeliest(pairs: Iterable[tuple[int, float | None]], count: int) -> TopLogprobs:
     """An engine's top logprobs in the contract's form. Engines add the sampled token to them."""
-    finite = {token: value for token, value in pairs if value is not None and value > _NO_MASS}
+    finite = {token: value for token, value in pairs if value is not None and value > NO_MASS}
     return dict(sorted(finite.items(), key=lambda pair: (-pair[1], pair[0]))[:count])
 
 

@@ -42,7 +42,7 @@ class HttpClient:
         with self._typed_errors():
             async with asyncio.timeout(self._timeout), await self._send(route, body) as response:
                 data = await response.read()
-                return self._checked(_decode(data)) if data.strip() else None
+                return self._checked(self._decode(data)) if data.strip() else None
 
     async def optional(self, route: str, body: Any = None) -> Any:
         """The same for a route that the server may lack, which gives `None`."""
@@ -53,7 +53,7 @@ class HttpClient:
                 return None
             raise
 
-    async def events(self, route: str, body: Any) -> AsyncGenerator[list[Any], None]:
+    async def events(self, route: str, body: Any) -> AsyncGenerator[Iterator[Any], None]:
         """Yield the events of each network read. Closing the generator drops the connection."""
         with self._typed_errors():
             async with asyncio.timeout(self._timeout):
@@ -63,18 +63,28 @@ class HttpClient:
             try:
                 while data := await content.readany():
                     *lines, pending = (pending + data).split(b"\n")
-                    events: list[Any] = []
-                    for line in lines:
-                        if line.startswith((b"data: {", b"data:{")):
-                            event = _decode(line[5:])
-                            if b'"error"' in line and _is_error(event):
-                                yield events
-                                self._checked(event)
-                            events.append(event)
-                    yield events
+                    yield self._events_in(lines)
             finally:
                 watchdog.timer.cancel()
                 response.release()
+
+    def _events_in(self, lines: list[bytes]) -> Iterator[Any]:
+        """One at a time: a list of thousands would set off the garbage collector."""
+        for line in lines:
+            if line.startswith((b"data: {", b"data:{")):
+                event = self._decode(line[5:])
+                yield self._checked(event) if b'"error"' in line else event
+
+    def _decode(self, data: bytes) -> Any:
+        try:
+            return msgspec.json.decode(data)
+        except ValueError:  # Python servers write NaN and Infinity, and llama.cpp broken UTF-8
+            text = data.decode(errors="replace")
+        try:
+            return json.loads(text)
+        except ValueError:
+            message = f"{self._name} answered with something that is not JSON: {text[:200]!r}"
+            raise EngineError(self._safe(message)) from None
 
     def post_later(self, route: str, body: Any) -> None:
         """Send a farewell, such as an abort, whose failure does not matter."""
@@ -127,6 +137,7 @@ class HttpClient:
                 connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
                 headers=headers,
                 timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
+                read_bufsize=1 << 20,
                 cookie_jar=aiohttp.DummyCookieJar(),
             )
         return self._sessions[loop]
@@ -161,9 +172,6 @@ class HttpClient:
         except (aiohttp.ClientError, OSError) as error:
             cause = getattr(error, "message", None) or error
             raise self.unavailable(f"cannot be reached: {cause}") from None
-        except json.JSONDecodeError as error:
-            message = f"{self._name} answered with something that is not JSON: {error.doc[:200]!r}"
-            raise EngineError(self._safe(message)) from None
 
 
 class _Watchdog:
@@ -183,13 +191,6 @@ class _Watchdog:
 
 def _is_error(reply: Any) -> bool:
     return isinstance(reply, dict) and bool(reply.get("error") or reply.get("object") == "error")
-
-
-def _decode(data: bytes) -> Any:
-    try:
-        return msgspec.json.decode(data)
-    except ValueError:  # Python servers write NaN and Infinity, and llama.cpp broken UTF-8
-        return json.loads(data.decode(errors="replace"))
 
 
 def _message_in(reply: Any) -> str:

@@ -1,0 +1,132 @@
+"""`endstop serve`."""
+
+import asyncio
+import contextlib
+import gc
+import signal
+import socket
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+from endstop.async_llm import AsyncLLM
+from endstop.checkpoint import Checkpoint
+from endstop.cli import flags, terminal
+from endstop.config import load_config
+from endstop.contract import layers
+from endstop.contract.errors import SettingError
+from endstop.contract.params import SamplingParams
+
+
+class RequestParams(StrEnum):
+    DEFAULT = "default"
+    ENFORCE = "enforce"
+
+
+@flags.with_flags(model_options=flags.MODEL_FLAGS, settings=flags.SETTING_FLAGS)
+def serve(
+    model: Annotated[str | None, typer.Argument(help="A hub name or a folder.")] = None,
+    *,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    served_model_name: Annotated[
+        str | None, typer.Option(help="The name that clients use.")
+    ] = None,
+    request_params: Annotated[
+        RequestParams,
+        typer.Option(help="Whether a request may change the config's sampling values."),
+    ] = RequestParams.DEFAULT,
+    render_only: Annotated[
+        bool, typer.Option("--render-only", help="Render and derender with a tokenizer alone.")
+    ] = False,
+    reasoning: Annotated[bool, typer.Option(help="Split <think> off a chat's content.")] = True,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="ENDSTOP_SERVER_API_KEY", help="The key that clients need.")
+    ] = None,
+    max_body_bytes: Annotated[int, typer.Option(min=1, help="Larger bodies get 413.")] = 8 << 20,
+    max_queue: Annotated[int, typer.Option(min=1, help="Samples in flight; more get 429.")] = 4096,
+    drain_seconds: Annotated[int, typer.Option(min=0, help="Time to finish on SIGTERM.")] = 300,
+    model_options: dict[str, Any],
+    settings: dict[str, Any],
+) -> None:
+    """Serve a backend through OpenAI's routes and vLLM's token routes."""
+    try:
+        import uvicorn
+
+        from endstop.server.app import Limits, create_app
+        from endstop.server.render import Policy, Renderer
+    except ModuleNotFoundError as error:
+        raise SettingError(f"serve needs {error.name}. Install Endstop's 'server' extra.") from None
+    if api_key == "":
+        raise SettingError("The API key is empty. Leave it out to serve without one.")
+    arguments, flagged = flags.llm_arguments(model, model_options), SamplingParams(**settings)
+    configs = [arguments["params"]]
+    if "config" in model_options:
+        configs.append(load_config(model_options["config"]).validation_params)
+    arguments["params"] = layers.stack(arguments["params"], flagged)
+    listener = _bind(host, port)  # before the model loads, in case the port is taken
+
+    llm = None if render_only else AsyncLLM(**arguments)
+    sources = {name: arguments[name] for name in flags.CHECKPOINT_ARGUMENTS if name in arguments}
+    checkpoint = llm.checkpoint if llm else Checkpoint.load(**sources)
+    farthest = [checkpoint.sampling_defaults] if arguments["checkpoint_defaults"] else []
+    params, *validation = (layers.stack(*farthest, config, flagged) for config in configs)
+    policy = Policy(params, next(iter(validation), None), request_params == "enforce", reasoning)
+    name = served_model_name or checkpoint.model
+
+    async def run() -> None:
+        async with llm or contextlib.nullcontext():
+            context = (
+                llm.backend.context_length
+                if llm
+                else checkpoint.usable_context(arguments["max_model_len"])
+            )
+            app = create_app(
+                Renderer(checkpoint, context, policy),
+                llm,
+                name,
+                Limits(api_key, max_body_bytes, max_queue),
+            )
+            config = uvicorn.Config(
+                app,
+                log_level="warning",
+                backlog=4096,
+                timeout_graceful_shutdown=drain_seconds,
+                timeout_keep_alive=30,
+            )
+            gc.freeze()  # or each full collection walks all of torch and the vocabulary
+            listener.listen(config.backlog)
+            terminal.report(f"Serving {name} at http://{host}:{listener.getsockname()[1]}")
+            # uvicorn raises the signal again once it has drained, and the LLM is yet to close.
+            signal.signal(signal.SIGTERM, lambda *_: None)
+            await uvicorn.Server(config).serve([listener])
+
+    _allow_many_connections()
+    try:
+        from uvloop import new_event_loop
+    except ImportError:
+        from asyncio import new_event_loop  # type: ignore[assignment]
+    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+        runner.run(run())
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    listener = socket.socket(
+        socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP
+    )
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except OSError as error:
+        raise SettingError(f"Cannot listen on {host}:{port}: {error.strerror}.") from None
+    return listener
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 files is under two for each of 1,000 streams."""
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        import resource
+
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -1,0 +1,1 @@
+"""The contract over HTTP. A reply is always render, generate, derender."""

@@ -1,0 +1,234 @@
+"""The routes."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import PurePath
+from typing import Any, TypeVar
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from endstop import __version__
+from endstop.async_llm import AsyncLLM
+from endstop.contract.errors import EndstopError, SettingError
+from endstop.contract.names import quote
+from endstop.contract.params import SamplingParams, as_params
+from endstop.server import bodies, parsing, spellings
+from endstop.server.derender import Derenderer
+from endstop.server.errors import HttpError, error_response
+from endstop.server.gate import Gate
+from endstop.server.generation import Generation, Generator, json_response
+from endstop.server.metrics import Metrics
+from endstop.server.render import Rendered, Renderer
+from endstop.server.replies import Reply
+from endstop.server.token_replies import TokenReply
+
+_T = TypeVar("_T")
+_LARGE_BODY_BYTES = 1 << 15  # tokenizing more than this would hold up other streams
+
+
+@dataclass(frozen=True)
+class Limits:
+    api_key: str | None = field(default=None, repr=False)
+    max_body_bytes: int = 8 << 20
+    max_queue: int = 4096
+
+
+def create_app(renderer: Renderer, llm: AsyncLLM | None, model: str, limits: Limits) -> FastAPI:
+    """Without an LLM, it serves only what a tokenizer can."""
+    app, metrics = FastAPI(title="Endstop", version=__version__, redoc_url=None), Metrics()
+    app.add_middleware(Gate, metrics, limits.api_key, limits.max_body_bytes)
+    for kind in (EndstopError, HTTPException, RequestValidationError, Exception):
+        app.add_exception_handler(kind, _on_error)
+    routes = _Routes(renderer, Generator(llm, metrics, limits.max_queue) if llm else None, model)
+    posts: dict[str, Callable[..., Any]] = {
+        "/v1/completions": routes.complete,
+        "/v1/chat/completions": routes.chat,
+        "/inference/v1/generate": routes.generate,
+    }
+    posts = (posts if llm else {}) | {
+        "/v1/completions/render": routes.render_completion,
+        "/v1/chat/completions/render": routes.render_chat,
+        "/v1/completions/derender": routes.derender_completion,
+        "/v1/chat/completions/derender": routes.derender_chat,
+        "/tokenize": routes.tokenize,
+        "/detokenize": routes.detokenize,
+    }
+    for path, handler in posts.items():
+        app.post(path)(handler)
+    app.get("/v1/models")(routes.models)
+
+    @app.get("/health")
+    async def health() -> Response:
+        return json_response({"status": "ok"})
+
+    @app.get("/metrics")
+    async def prometheus() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return app
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        place = ".".join(str(part)[:40] for part in first["loc"][1:4]) or "The body"
+        hint = " Send it as application/json." if isinstance(first.get("input"), bytes) else ""
+        error = HttpError(400, f"{place}: {first['msg']}.{hint}")
+    elif isinstance(error, HTTPException):
+        response = error_response(HttpError(error.status_code, error.detail))
+        response.headers.update(error.headers or {})
+        return response
+    return error_response(error)
+
+
+class _Routes:
+    def __init__(self, renderer: Renderer, generator: Generator | None, model: str) -> None:
+        self._renderer, self._generator, self._model = renderer, generator, model
+        self._checkpoint, self._created = renderer.checkpoint, int(time.time())
+
+    async def models(self) -> Response:
+        card = {
+            "id": self._model,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "endstop",
+        }
+        card["max_model_len"] = self._renderer.context_length
+        return json_response({"object": "list", "data": [card]})
+
+    async def complete(self, body: bodies.CompletionBody, request: Request) -> Response:
+        return await self._one_call(body, request)
+
+    async def chat(self, body: bodies.ChatBody, request: Request) -> Response:
+        return await self._one_call(body, request)
+
+    async def render_completion(self, body: bodies.CompletionBody, request: Request) -> Response:
+        return json_response(await self._generate_bodies(body, request))
+
+    async def render_chat(self, body: bodies.ChatBody, request: Request) -> Response:
+        return json_response((await self._generate_bodies(body, request))[0])
+
+    async def generate(self, body: bodies.GenerateBody, request: Request) -> Response:
+        def settings() -> SamplingParams:
+            return self._renderer.layered(spellings.from_sampling_params(body.sampling_params))
+
+        assert self._generator
+        params = await self._work(body, request, settings)
+        reply_id = f"generate-tokens-{body.request_id or uuid.uuid4().hex}"
+        wording = TokenReply(body, params, self._model, reply_id, int(time.time()))
+        return Generation(self._generator, body, [body.token_ids], params, wording)
+
+    async def derender_completion(
+        self, body: bodies.CompletionDerenderBody, request: Request
+    ) -> Response:
+        counts, responses = body.prompt_tokens, body.generate_responses
+        total = sum(counts) if isinstance(counts, list) else counts
+        unknown = Rendered(
+            bodies.CompletionBody(prompt=""),
+            [[]] * (len(responses) if responses else 1),
+            SamplingParams(),
+        )
+        return await self._derender(
+            body, request, body.completion_request or unknown, responses, total, body.prompt_index
+        )
+
+    async def derender_chat(self, body: bodies.ChatDerenderBody, request: Request) -> Response:
+        responses = [body.generate_response] if body.generate_response else None
+        parser = parsing.Parser(reasoning=False, tools=False)
+        unknown = Rendered(bodies.ChatBody(messages=[{}]), [[]], SamplingParams(), parser)
+        return await self._derender(
+            body, request, body.chat_request or unknown, responses, body.prompt_tokens, 0
+        )
+
+    async def tokenize(self, body: bodies.TokenizeBody, request: Request) -> Response:
+        def tokens() -> list[int]:
+            if (body.prompt is None) == (body.messages is None):
+                raise SettingError("Give either prompt or messages.")
+            if body.prompt is None:
+                return self._renderer.chat_prompt(body)
+            return (
+                self._renderer.text_prompt(body.prompt, body.add_special_tokens)
+                if body.prompt
+                else []
+            )
+
+        token_ids = await self._work(body, request, tokens)
+        limit = self._renderer.context_length
+        return json_response({"tokens": token_ids, "count": len(token_ids), "max_model_len": limit})
+
+    async def detokenize(self, body: bodies.DetokenizeBody, request: Request) -> Response:
+        def text() -> str:
+            token_ids = body.tokens and self._checkpoint.render(body.tokens)
+            return self._checkpoint.text_of(token_ids)
+
+        return json_response({"prompt": await self._work(body, request, text)})
+
+    async def _one_call(
+        self, body: bodies.CompletionBody | bodies.ChatBody, request: Request
+    ) -> Response:
+        assert self._generator
+        rendered = await self._work(body, request, lambda: self._renderer.render(body))
+        wording = Reply(rendered, self._checkpoint, self._model, _new_id(body), int(time.time()))
+        return Generation(self._generator, body, rendered.prompts, rendered.params, wording)
+
+    async def _generate_bodies(
+        self, body: bodies.CompletionBody | bodies.ChatBody, request: Request
+    ) -> list[dict[str, Any]]:
+        rendered = await self._work(body, request, lambda: self._renderer.render(body))
+        shared = body.model_dump(include={"stream_options", "return_token_ids"})
+        # Another engine may not know all of this checkpoint's EOS ids.
+        params = as_params(
+            rendered.params, stop_token_ids=self._checkpoint.stop_set(rendered.params)
+        )
+        generate_bodies = []
+        for prompt in rendered.prompts:
+            wire = spellings.to_sampling_params(params)
+            for name in wire.keys() & {"max_tokens", "min_tokens"}:
+                wire[name] = min(wire[name], self._renderer.context_length - len(prompt))
+            own = {"request_id": _new_id(body), "token_ids": prompt, "sampling_params": wire}
+            generate_bodies.append(
+                own | shared | {"model": self._model, "stream": bool(body.stream)}
+            )
+        return generate_bodies
+
+    async def _derender(
+        self,
+        body: bodies.DerenderBody,
+        request: Request,
+        original: bodies.CompletionBody | bodies.ChatBody | Rendered,
+        responses: list[bodies.Generated] | None,
+        prompt_tokens: int | None,
+        prompt_index: int,
+    ) -> Response:
+        def reply() -> dict[str, Any]:
+            if isinstance(original, Rendered):
+                rendered = replace(original, params=self._renderer.layered(original.params))
+            else:
+                rendered = self._renderer.render(original)
+            derenderer = Derenderer(rendered, self._checkpoint, self._model)
+            if body.stream and body.generate_chunk:
+                return derenderer.chunk(
+                    body.generate_chunk, body.stream_state, prompt_index, prompt_tokens
+                )
+            if body.stream or not responses:
+                raise SettingError("Give the generate response, or with stream a generate_chunk.")
+            return derenderer.whole(responses, prompt_tokens)
+
+        return json_response(await self._work(body, request, reply))
+
+    async def _work(self, body: bodies.Body, request: Request, work: Callable[[], _T]) -> _T:
+        if body.model and body.model not in (self._model, PurePath(self._model).name):
+            raise HttpError(404, f"This server has {self._model!r}, not {quote(body.model)}.")
+        is_large = request.scope["body_bytes"] > _LARGE_BODY_BYTES
+        return await asyncio.to_thread(work) if is_large else work()
+
+
+def _new_id(body: bodies.Body) -> str:
+    return f"{'chatcmpl' if isinstance(body, bodies.ChatBody) else 'cmpl'}-{uuid.uuid4().hex}"

@@ -1,0 +1,143 @@
+"""The request bodies. Settings pass through them untouched, for `SamplingParams` to check."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
+
+from endstop.contract.params import SamplingParams
+
+TokenIds = list[Annotated[StrictInt, Field(ge=0)]]
+Logprob = Annotated[float, Field(allow_inf_nan=False)]
+
+
+def _list_settings(schema: dict[str, Any]) -> None:
+    schema["properties"] = SamplingParams.model_json_schema()["properties"] | schema["properties"]
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class Body(BaseModel):
+    model: str | None = None
+
+
+class Streamable(Body):
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+
+
+class OpenAiBody(Streamable):
+    model_config = ConfigDict(extra="allow", json_schema_extra=_list_settings)
+
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+
+
+class CompletionBody(OpenAiBody):
+    prompt: str | list[str] | TokenIds | list[TokenIds]
+    echo: bool | None = None
+    logprobs: StrictInt | StrictBool | None = None
+    add_special_tokens: bool = True
+
+
+class Chat(BaseModel):
+    messages: list[dict[str, Any]] | None = None
+    tools: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    reasoning_effort: str | None = None
+    required_prefix_token_ids: TokenIds | None = None
+
+
+class ChatBody(OpenAiBody, Chat):
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    logprobs: bool | None = None
+    top_logprobs: StrictInt | None = None
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+
+
+class TokenizeBody(Body, Chat):
+    prompt: str | None = None
+    add_special_tokens: bool = True
+
+
+class DetokenizeBody(Body):
+    tokens: TokenIds
+
+
+class GenerateBody(Streamable):
+    token_ids: TokenIds
+    sampling_params: dict[str, Any] = {}
+    request_id: Annotated[str, Field(pattern=r"^[ -~]{0,200}$")] | None = None
+    return_token_ids: bool | None = None
+    output_mode: Literal["tokens", "text"] = "tokens"
+    features: None = None  # vLLM's multimodal inputs
+    content_parts: None = None
+
+
+class ScoredToken(BaseModel):
+    token_id: Annotated[int, Field(ge=0)]
+    logprob: Logprob
+
+
+class SampledToken(ScoredToken):
+    top_logprobs: list[ScoredToken] = []
+
+
+class GeneratedLogprobs(BaseModel):
+    content: list[SampledToken] | None = None
+
+
+class GeneratedChoice(BaseModel):
+    index: Annotated[int, Field(ge=0)] = 0
+    token_ids: TokenIds | None = None
+    logprobs: GeneratedLogprobs | None = None
+    finish_reason: Literal["stop", "length", "abort"] | None = None
+    stop_reason: str | int | None = None
+    output_text: str | None = None
+    seed: int | None = None
+    grammar_complete: bool | None = None
+    approximate: list[str] | None = None
+
+
+class Usage(BaseModel):
+    prompt_tokens: int = 0
+    completion_tokens: int | None = None
+
+
+class PromptLogprob(BaseModel):
+    logprob: Logprob
+
+
+class Generated(BaseModel):
+    """A reply of the generate route, or one chunk of its stream."""
+
+    request_id: str = ""
+    created: int | None = None
+    choices: list[GeneratedChoice]
+    usage: Usage | None = None
+    prompt_logprobs: list[dict[int, PromptLogprob] | None] | None = None
+
+
+class DerenderBody(Body):
+    stream: bool = False
+    generate_chunk: Generated | None = None
+    stream_state: dict[str, Any] | None = None
+
+
+class CompletionDerenderBody(DerenderBody):
+    generate_responses: list[Generated] | None = None
+    completion_request: CompletionBody | None = None
+    prompt_tokens: list[int] | int | None = None
+    prompt_index: Annotated[int, Field(ge=0)] = 0  # which prompt a stream's chunk belongs to
+
+
+class ChatDerenderBody(DerenderBody):
+    generate_response: Generated | None = None
+    chat_request: ChatBody | None = None
+    prompt_tokens: int | None = None

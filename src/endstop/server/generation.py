@@ -1,0 +1,149 @@
+"""The response that runs a request: it aborts on a disconnect and never outruns its reader."""
+
+import asyncio
+import json
+import time
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from endstop.async_llm import AsyncLLM
+from endstop.contract.completion import Completion
+from endstop.contract.errors import EndstopError
+from endstop.contract.params import SamplingParams
+from endstop.contract.request import Request
+from endstop.server.bodies import Streamable
+from endstop.server.errors import HttpError, error_json, error_response
+from endstop.server.metrics import Metrics
+from endstop.server.pieces import Piece
+
+STALLED_READER_SECONDS = 60.0
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+
+
+class Wording(Protocol):
+    """How pieces are written for one route."""
+
+    def whole(self, pieces: Iterable[Piece]) -> dict[str, Any]: ...
+    def chunk(self, pieces: Iterable[Piece]) -> dict[str, Any]: ...
+    def usage_chunk(self) -> dict[str, Any]: ...
+
+
+def encoded(content: Any) -> bytes:
+    try:
+        return msgspec.json.encode(content)
+    except (UnicodeEncodeError, OverflowError):  # a lone surrogate, or a huge integer
+        return json.dumps(content).encode()
+
+
+def json_response(content: Any) -> Response:
+    return Response(encoded(content), media_type="application/json")
+
+
+class Generator:
+    """An LLM with a bound on the samples that wait for it."""
+
+    def __init__(self, llm: AsyncLLM, metrics: Metrics, max_queue: int) -> None:
+        self.llm, self.metrics, self.max_queue = llm, metrics, max_queue
+        self.in_flight = 0
+        metrics.in_flight.set_function(lambda: self.in_flight)
+
+
+class Generation(Response):
+    def __init__(
+        self,
+        generator: Generator,
+        body: Streamable,
+        prompts: list[list[int]],
+        params: SamplingParams,
+        wording: Wording,
+    ) -> None:
+        super().__init__()
+        self._generator, self._request, self._wording = generator, body, wording
+        self._requests = [Request(prompt, params) for prompt in prompts]
+        self._params = params
+        self._started = False
+        self._sending_since: float | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        generator = self._generator
+        self._unfinished = samples = len(self._requests) * self._params.n
+        if generator.in_flight and generator.in_flight + samples > generator.max_queue:
+            full = HttpError(429, f"The queue of {generator.max_queue:,} samples is full.")
+            await error_response(full)(scope, receive, send)
+            return
+        generator.in_flight += samples
+        work = asyncio.ensure_future(self._respond(scope, receive, send))
+        gone = asyncio.ensure_future(receive())  # with the body read, only a disconnect can come
+        try:
+            while not (work.done() or gone.done() or self._has_stalled()):
+                await asyncio.wait(
+                    [work, gone], timeout=STALLED_READER_SECONDS / 4, return_when="FIRST_COMPLETED"
+                )
+        finally:
+            work.cancel()
+            gone.cancel()
+            generator.in_flight -= samples
+            generator.metrics.finished("abort", self._unfinished)
+
+    def _has_stalled(self) -> bool:
+        since = self._sending_since
+        return since is not None and time.monotonic() - since > STALLED_READER_SECONDS
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if not self._request.stream:
+                reply = self._wording.whole(await self._whole_pieces())
+                await json_response(reply)(scope, receive, send)
+                return
+            await self._stream(send)
+        except Exception as error:
+            self._generator.metrics.finished("error", self._unfinished)
+            self._unfinished = 0
+            if not self._started:
+                await error_response(error)(scope, receive, send)
+                return
+            await self._send(send, b"data: %s\n\n" % error_json(error).encode())
+        await self._send(send, b"data: [DONE]\n\n", more=False)
+
+    async def _whole_pieces(self) -> list[Piece]:
+        pieces = []
+        for result in await self._generator.llm.generate(self._requests, return_exceptions=True):
+            if isinstance(result, EndstopError):
+                raise result
+            self._count(result)
+            pieces.append(Piece.of(result))
+        return pieces
+
+    async def _stream(self, send: Send) -> None:
+        if self._params.prompt_logprobs is not None:  # they come first, and are known only last
+            await self._send(send, self._events(await self._whole_pieces()))
+        else:
+            async with self._generator.llm.stream(self._requests) as stream:
+                async for first in stream:
+                    deltas = [first, *stream.take_ready()]
+                    for delta in deltas:
+                        if delta.completion:
+                            self._count(delta.completion)
+                    await self._send(send, self._events(map(Piece.of, deltas)))
+        if self._request.stream_options and self._request.stream_options.include_usage:
+            await self._send(send, b"data: %s\n\n" % encoded(self._wording.usage_chunk()))
+
+    def _events(self, pieces: Iterable[Piece]) -> bytes:
+        return b"".join([b"data: %s\n\n" % encoded(self._wording.chunk([each])) for each in pieces])
+
+    def _count(self, completion: Completion) -> None:
+        self._unfinished -= 1
+        self._generator.metrics.completed(completion)
+
+    async def _send(self, send: Send, data: bytes, more: bool = True) -> None:
+        """The headers wait for the first token, so that a refusal gets a status of its own."""
+        if not self._started:
+            self._started = True
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        self._sending_since = time.monotonic()
+        await send({"type": "http.response.body", "body": data, "more_body": more})
+        self._sending_since = None

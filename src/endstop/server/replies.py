@@ -1,0 +1,173 @@
+"""From pieces to OpenAI's replies. A whole reply is a stream in which each choice has one piece."""
+
+import hashlib
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import Any
+
+from pydantic import BaseModel
+
+from endstop.contract.completion import TopLogprobs
+from endstop.contract.vocabulary import Vocabulary, whole_text
+from endstop.server.bodies import CompletionBody
+from endstop.server.parsing import Parser
+from endstop.server.pieces import Piece, scored_rows, usage, wire_prompt_logprobs
+from endstop.server.render import Rendered
+
+
+class ChoiceState(BaseModel):
+    text_offset: int = 0
+    parser: Parser | None = None
+
+
+class Reply:
+    def __init__(
+        self, rendered: Rendered, vocabulary: Vocabulary, model: str, reply_id: str, created: int
+    ) -> None:
+        self.states: dict[int, ChoiceState] = {}
+        self.completion_tokens = 0
+        self.prompt_tokens = sum(map(len, rendered.prompts))
+        self._rendered, self._body, self._vocabulary = rendered, rendered.body, vocabulary
+        self._is_chat = not isinstance(rendered.body, CompletionBody)
+        self._head = {"id": reply_id, "created": created, "model": model}
+        asked = rendered.body.logprobs
+        self._shows_logprobs = asked is not None and asked is not False
+
+    def whole(self, pieces: Iterable[Piece]) -> dict[str, Any]:
+        reply = self._envelope(pieces, streamed=False)
+        return reply | {"usage": usage(self.prompt_tokens, self.completion_tokens)}
+
+    def chunk(self, pieces: Iterable[Piece]) -> dict[str, Any]:
+        return self._envelope(pieces, streamed=True)
+
+    def usage_chunk(self) -> dict[str, Any]:
+        return self.chunk([]) | {"usage": usage(self.prompt_tokens, self.completion_tokens)}
+
+    def _envelope(self, pieces: Iterable[Piece], streamed: bool) -> dict[str, Any]:
+        chat_kind = "chat.completion.chunk" if streamed else "chat.completion"
+        choices: list[dict[str, Any]] = []
+        reply = self._head | {
+            "object": chat_kind if self._is_chat else "text_completion",
+            "choices": choices,
+        }
+        for piece in pieces:
+            index = piece.prompt_index * self._rendered.params.n + piece.index
+            prompt, is_first = self._rendered.prompts[piece.prompt_index], index not in self.states
+            if is_first:
+                parser = self._rendered.parser
+                self.states[index] = ChoiceState(parser=parser and parser.model_copy())
+            self.completion_tokens += len(piece.token_ids)
+            choice = {
+                "index": index,
+                "logprobs": None,
+                "finish_reason": piece.finish_reason,
+                "stop_reason": piece.stop_reason,
+                **piece.details,
+            }
+            if self._is_chat:
+                self._fill_chat(choice, piece, self.states[index], is_first, streamed)
+            else:
+                self._fill_completion(choice, piece, self.states[index], is_first)
+            about_prompt = reply if self._is_chat else choice
+            if self._body.return_token_ids:
+                choice["token_ids"] = piece.token_ids
+                about_prompt |= {"prompt_token_ids": prompt} if is_first else {}
+            if piece.prompt_logprobs is not None:
+                about_prompt["prompt_logprobs"] = wire_prompt_logprobs(piece.prompt_logprobs)
+            choices.append(choice)
+        return reply
+
+    def _fill_completion(
+        self, choice: dict[str, Any], piece: Piece, state: ChoiceState, is_first: bool
+    ) -> None:
+        choice["text"], token_ids = piece.text, piece.token_ids
+        rows: list[TopLogprobs | None] = list(self._rows(piece))
+        if is_first and getattr(self._body, "echo", False):
+            prompt = self._rendered.prompts[piece.prompt_index]
+            choice["text"] = self._prompt_text(piece.prompt_index) + piece.text
+            token_ids = prompt + token_ids
+            unscored: list[TopLogprobs | None] = [None] * len(prompt)
+            rows = ([None, *piece.prompt_logprobs] if piece.prompt_logprobs else unscored) + rows
+        if self._shows_logprobs:
+            lengths = [len(self._bytes(token).decode(errors="ignore")) for token in token_ids]
+            *offsets, state.text_offset = accumulate(lengths, initial=state.text_offset)
+            choice["logprobs"] = {
+                "tokens": list(map(self._name, token_ids)),
+                "token_logprobs": [
+                    row and row.get(t) for t, row in zip(token_ids, rows, strict=True)
+                ],
+                "top_logprobs": [
+                    row and {self._name(t): v for t, v in row.items()} for row in rows
+                ],
+                "text_offset": offsets,
+            }
+
+    def _fill_chat(
+        self,
+        choice: dict[str, Any],
+        piece: Piece,
+        state: ChoiceState,
+        is_first: bool,
+        streamed: bool,
+    ) -> None:
+        parser = state.parser or Parser(reasoning=False, tools=False)
+        parsed = parser.feed(piece.text, is_last=piece.finish_reason is not None)
+        message: dict[str, Any] = {"role": "assistant"} if is_first else {}
+        message["content"] = "".join(parsed.content)
+        if reasoning := "".join(parsed.reasoning):
+            message |= {"reasoning": reasoning, "reasoning_content": reasoning}
+        if parsed.calls:
+            message["content"] = message["content"] or None
+            numbered = enumerate(parsed.calls, parser.calls - len(parsed.calls))
+            message["tool_calls"] = [self._call(piece, *each, streamed) for each in numbered]
+        if parser.calls and piece.finish_reason == "stop":
+            choice["finish_reason"] = "tool_calls"
+        if self._shows_logprobs:
+            tops = piece.top_logprobs or [{}] * len(piece.token_ids)
+            content = [
+                self._scored(token, row[token])
+                | {"top_logprobs": [self._scored(*each) for each in top.items()]}
+                for token, row, top in zip(piece.token_ids, self._rows(piece), tops, strict=True)
+            ]
+            choice["logprobs"] = {"content": content}
+            if not streamed:  # what NeMo-Gym trains on, and sends back with the next turn
+                message["prompt_token_ids"] = self._rendered.prompts[0]
+                message["generation_token_ids"] = piece.token_ids
+                message["generation_log_probs"] = [each["logprob"] for each in content]
+        choice["delta" if streamed else "message"] = message
+
+    def _call(
+        self, piece: Piece, number: int, call: tuple[str, str], streamed: bool
+    ) -> dict[str, Any]:
+        """Its id comes from the conversation, so that every route gives the same one."""
+        place = f"{self._rendered.prompts[0]} {piece.index} {number}".encode()
+        return {
+            **({"index": number} if streamed else {}),
+            "id": f"call_{hashlib.blake2b(place, digest_size=12).hexdigest()}",
+            "type": "function",
+            "function": {"name": call[0], "arguments": call[1]},
+        }
+
+    def _rows(self, piece: Piece) -> list[TopLogprobs]:
+        if not self._shows_logprobs:
+            return []
+        return scored_rows(piece.token_ids, piece.logprobs or [], piece.top_logprobs)
+
+    def _prompt_text(self, number: int) -> str:
+        given = getattr(self._body, "prompt", None)
+        given = given[number] if isinstance(given, list) else given
+        if isinstance(given, str):
+            return given
+        return self._vocabulary.text_of(self._rendered.prompts[number])
+
+    def _scored(self, token: int, logprob: float) -> dict[str, Any]:
+        return {"token": self._name(token), "logprob": logprob, "bytes": list(self._bytes(token))}
+
+    def _bytes(self, token: int) -> bytes:
+        return self._vocabulary.token_bytes[token]
+
+    def _name(self, token: int) -> str:
+        if self._body.return_tokens_as_token_ids:
+            return f"token_id:{token}"
+        text = whole_text(data := self._bytes(token))
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data) if text is None else text

@@ -1,0 +1,29 @@
+import asyncio
+
+from endstop import AsyncLLM, SamplingParams
+from endstop.server import generation
+from endstop.server.bodies import GenerateBody
+from endstop.server.metrics import Metrics
+from endstop.server.token_replies import TokenReply
+from tests.support.scripted import ScriptedBackend
+
+
+def test_a_reader_that_takes_nothing_is_dropped(byte_checkpoint, monkeypatch):
+    monkeypatch.setattr(generation, "STALLED_READER_SECONDS", 0.1)
+    backend = ScriptedBackend(b"abcdef", hangs_at=3)
+    body, params = GenerateBody(token_ids=[1], stream=True), SamplingParams()
+
+    async def blocks(message=None):
+        if not message or message["type"] == "http.response.body":
+            await asyncio.Event().wait()
+
+    async def scenario():
+        generator = generation.Generator(AsyncLLM(byte_checkpoint, backend), Metrics(), 9)
+        response = generation.Generation(
+            generator, body, [[1]], params, TokenReply(body, params, "", "", 0)
+        )
+        await asyncio.wait_for(response({}, blocks, blocks), 10)
+        await asyncio.sleep(0.05)
+        return backend.emitted, backend.running, generator.in_flight
+
+    assert asyncio.run(scenario()) == (3, 0, 0)
