@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from dataclasses import replace
 
 from endstop import Request
 from endstop.diagnose.case import Outcome, Staged
@@ -26,8 +27,14 @@ def crowded_differences(llm):
         f"{each.case.name}: {result}"
         for each, result in zip(staged, results, strict=True)
         if type(result).__name__ != "RefusedError"
-        and (isinstance(result, Exception) or Outcome.of(result) != each.expected)
+        and (isinstance(result, Exception) or not _is_expected(result, each.expected))
     ]
+
+
+def _is_expected(completion, expected):
+    return Outcome.of(completion) == replace(
+        expected, token_ids=expected.token_ids or completion.token_ids
+    )
 
 
 def tokens_wasted_on_a_hidden_stop(llm, tokens_generated):

@@ -5,7 +5,7 @@ _OUTPUT_PENALTIES = {"presence_penalty counts the output", "frequency_penalty co
 _REPETITION = "repetition_penalty counts the prompt"
 _SEED = "a seed replays its sample"
 _SGLANG = {_REPETITION, "top_k before top_p", "raw logprobs", "processed logprobs"}
-_TRTLLM = {*_OUTPUT_PENALTIES, _SEED, "tempered logprobs", "prompt logprobs"}
+_TRTLLM = {*_OUTPUT_PENALTIES, "tempered logprobs", "prompt logprobs"}
 _MEGATRON = {
     *(*_OUTPUT_PENALTIES, *_NOT_RAW, _REPETITION, "logit_bias", "min_p", "top_p before min_p"),
     *("top_k before top_p", "top logprobs", "prompt logprobs", "grammar endings"),

@@ -2,9 +2,12 @@
 
 import dataclasses
 import itertools
+import json
+import os
 import re
 import urllib.request
 from contextlib import ExitStack
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -126,7 +129,7 @@ def test_endstop_serve_with_live_engines(server, probe_folder, probe_checkpoint)
                 assert surprises(run_suite(client), server.declared) == []
     elif server.name == "vllm":
         probe = Probe(probe_checkpoint)
-        groups = ("stop strings", "min_tokens", "held text", "split UTF-8")
+        groups = ("stop strings", "min_tokens", "streaming", "split UTF-8")
         # Beyond four stops it refuses, and it bans EOS within min_tokens even under ignore_eos.
         cases = [c for c in CASES if c.group in groups and len(c.settings.get("stop", ())) <= 4]
         cases = [c for c in cases if not {"min_tokens", "ignore_eos"} <= c.settings.keys()]
@@ -144,3 +147,29 @@ def test_endstop_serve_with_live_engines(server, probe_folder, probe_checkpoint)
                 assert ending == (staged.expected.finish_reason, staged.expected.stop_reason)
     else:
         pytest.skip("two engines are enough for this")
+
+
+FOUND_AS_IT_IS = {
+    "sglang": {
+        "a grammar ends on the tokenizer's EOS": "differs",
+        "the earliest end beats list order": "differs",
+        "a stop string inside it is ignored": "differs",
+        "top_k 0": "refused",
+        "top_k before top_p": "differs",
+    },
+    "vllm": {"a special token's text is a stop": "differs", "five stop strings": "refused"},
+}
+
+
+def test_check_finds_the_known_differences_and_harms_no_server(server, endstop, probe_folder):
+    if server.name.startswith("vllm-"):
+        pytest.skip("the same engine")
+    done = endstop(
+        "check", probe_folder, "--backend", server.backend, "--url", server.url, "--json"
+    )
+    if folder := os.environ.get("ENDSTOP_KEEP_REPORTS"):
+        Path(folder, f"{server.name}.json").write_text(done.out)
+    found = {case["name"]: case["engine"]["status"] for case in json.loads(done.out)["cases"]}
+    assert FOUND_AS_IT_IS.get(server.name, {}).items() <= found.items()
+    assert list(found.values()).count("same") > 20
+    assert server.llm.generate(script("hi"), max_tokens=2)[0].text == "hi"

@@ -7,7 +7,7 @@ import pytest
 
 from endstop import LLM, Request
 from engines.launch import serve
-from tests.support.models import smol_folder
+from tests.support.models import smol_folder, smol_with_eos_zero
 
 NUMBER = Request([{"role": "user", "content": "Give me a number."}], regex="[0-9]+", logprobs=None)
 PROMPTS = ["The capital of France is", "def fibonacci(n):", "日本の首都は", "Emoji: 🦩🦩🦩"]
@@ -42,3 +42,10 @@ def raw_sglang_ending(url, prompt):
     request = urllib.request.Request(f"{url}/generate", body, {"Content-Type": "application/json"})
     with urllib.request.urlopen(request) as reply:
         return json.load(reply)["meta_info"]["finish_reason"]["type"]
+
+
+def test_raw_sglang_ends_its_grammar_after_the_doctors_fix(endstop, smol_checkpoint, tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    assert endstop("doctor", smol_with_eos_zero(folder), "--fix", folder).status == 0
+    with serve("sglang", folder, log=tmp_path / "log") as url:
+        assert raw_sglang_ending(url, smol_checkpoint.render(NUMBER)) == "stop"

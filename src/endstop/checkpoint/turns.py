@@ -23,13 +23,24 @@ def tokens_after_turn(
     template_arguments: Mapping[str, Any] | None = None,
 ) -> list[int]:
     """The ids that close the assistant's turn between `before` and `after`, and open the next."""
+    text = text_after_turn(checkpoint, before, after, tools, template_arguments)
+    token_ids = checkpoint.encode(text)
+    # A sampled EOS has closed the turn already, even if the template would close it with another.
+    closers = checkpoint.special_token_ids | checkpoint.eos_token_ids
+    is_closed = last_sampled_id in checkpoint.eos_token_ids and set(token_ids[:1]) <= closers
+    return token_ids[1:] if is_closed else token_ids
+
+
+def text_after_turn(
+    checkpoint: Checkpoint,
+    before: Messages,
+    after: Messages,
+    tools: Sequence[Any] | None,
+    template_arguments: Mapping[str, Any] | None,
+) -> str:
     mark = uuid.uuid4().hex
     messages = [*before, {"role": "assistant", "content": mark}, *after]
     text = render_chat(checkpoint.tokenizer, messages, tools, template_arguments)
     if text.count(mark) != 1:
         raise PromptError("The chat template does not show an earlier assistant turn just once.")
-    token_ids = checkpoint.encode(text.partition(mark)[2])
-    # A sampled EOS has closed the turn already, even if the template would close it with another.
-    closers = checkpoint.special_token_ids | checkpoint.eos_token_ids
-    is_closed = last_sampled_id in checkpoint.eos_token_ids and set(token_ids[:1]) <= closers
-    return token_ids[1:] if is_closed else token_ids
+    return text.partition(mark)[2]

@@ -9,7 +9,11 @@ import typer
 
 from endstop import __version__
 from endstop.cli import terminal
+from endstop.cli.check import check
+from endstop.cli.doctor import doctor
+from endstop.cli.explain import explain
 from endstop.cli.generate import generate
+from endstop.cli.probe import probe
 from endstop.cli.serve import serve
 from endstop.contract.errors import EndstopError
 
@@ -19,8 +23,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(generate)
-app.command()(serve)
+for command in (generate, serve, check, probe, doctor, explain):
+    app.command()(command)
 
 
 def _show_version(wanted: bool) -> None:
@@ -46,6 +50,6 @@ def main() -> None:
     warnings.showwarning = lambda message, *_, **__: terminal.report(f"warning: {message}")
     try:
         app(prog_name="endstop")
-    except EndstopError as error:
+    except (EndstopError, OSError) as error:
         terminal.report(f"error: {error}")
         sys.exit(terminal.EXIT_CANNOT_RUN)

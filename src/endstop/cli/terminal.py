@@ -5,6 +5,7 @@ import re
 import sys
 
 from rich.console import Console
+from rich.text import Text
 
 EXIT_SOME_FAILED = 1
 EXIT_CANNOT_RUN = 2
@@ -12,6 +13,7 @@ EXIT_CANNOT_RUN = 2
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+output = Console(markup=False, highlight=False, emoji=False)
 
 
 def prepare() -> None:
@@ -28,6 +30,14 @@ def printable(text: str) -> str:
 
 def report(message: str) -> None:
     console.print(printable(message))
+
+
+def show(line: str) -> None:
+    print(printable(line))
+
+
+def text(content: str, style: str) -> Text:
+    return Text(printable(content), style)
 
 
 def count(number: int, noun: str) -> str:

@@ -8,6 +8,7 @@ from endstop.contract.completion import Completion
 from endstop.contract.request import Request
 from endstop.contract.stop_matcher import StopMatcher
 from endstop.diagnose.probe import PERIOD, Probe
+from endstop.diagnose.subject import LeftOutError
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,9 @@ class NextBest:
 Piece = str | bytes | Role | NextBest
 
 
-class NotInVocabularyError(Exception):
-    """The tokenizer lacks a token that the case needs."""
-
-
 @dataclass(frozen=True)
 class Outcome:
-    token_ids: list[int] | None  # `None` where a server does not tell
+    token_ids: list[int] | None  # `None` where they depend on the tokenizer
     text: str
     finish_reason: str | None
     stop_reason: str | int | None
@@ -51,8 +48,15 @@ class Outcome:
 
 
 @dataclass(frozen=True)
+class Trial:
+    prompt: list[int]
+    settings: dict[str, Any]
+    expected: Outcome
+
+
+@dataclass(frozen=True)
 class Case:
-    """`output` is the pieces that must come, or how many of the script's."""
+    """`output` is the pieces that must come, or how many of the script's. 0 leaves them open."""
 
     group: str
     name: str
@@ -86,11 +90,15 @@ class Staged:
         if ending is not None:
             stop_reason = self._filled(ending) if isinstance(ending, str) else self.token(ending)
         self.expected = Outcome(
-            token_ids,
+            token_ids or None,
             self._text_of(token_ids) if case.text is None else self._filled(case.text),
             "length" if ending is None else "stop",
             stop_reason,
         )
+
+    @property
+    def trial(self) -> Trial:
+        return Trial(self.prompt, self.settings, self.expected)
 
     @property
     def request(self) -> Request:
@@ -99,13 +107,15 @@ class Staged:
     def token(self, piece: Piece) -> int:
         if isinstance(piece, NextBest):
             banned = self.token(piece.banned)
-            return self._probe.next_best(banned, {banned, *self._probe.checkpoint.eos_token_ids})
+            checkpoint = self._probe.checkpoint
+            others = checkpoint.special_token_ids if "regex" in self.case.settings else ()
+            return self._probe.next_best(banned, {banned, *checkpoint.eos_token_ids, *others})
         if isinstance(piece, Role):
             token = self._roles[piece]
         else:
             token = self._probe.token(piece.encode() if isinstance(piece, str) else piece)
         if token is None:
-            raise NotInVocabularyError(f"the tokenizer has no token for {piece!r}")
+            raise LeftOutError(f"the tokenizer has no token for {piece!r}")
         return int(token)
 
     def _value(self, name: str, value: Any) -> Any:

@@ -95,7 +95,7 @@ CASES = [
          ["a", NextBest(EOS)], None),
     ),
     *_group(
-        "held text",
+        "streaming",
         ("a false start is sent", ["</", "a", "b", EOS], {"stop": ["</answer>"]}, 4, "</ab", EOS),
         ("held text is released at EOS", ["one", " two", EOS],
          {"stop": ["two three"]}, 3, "one two", EOS),
@@ -123,8 +123,8 @@ CASES = [
          ["a", "b", EOS], "ab", EOS),
         ("a spent grammar ends inside min_tokens", ["no", EOS, "a"],
          {"choice": ["yes", "no"], "min_tokens": 5}, 2, "no", EOS),
-        ("min_tokens holds under a grammar", ["a", EOS, EOS, EOS], {"regex": "a+", "min_tokens": 3},
-         ["a", "a", "a", EOS], "aaa", EOS),
+        ("min_tokens holds under a grammar", ["\a", EOS, EOS, EOS],
+         {"regex": "\a+", "min_tokens": 3}, [*"\a\a\a", EOS], "\a\a\a", EOS),
         ("a spent grammar ends under ignore_eos", ["yes", EOS, "a"],
          {"choice": ["yes", "no"], "ignore_eos": True}, 2, "yes", EOS),
         ("a stop string cuts a grammar", ["a", "b", "c"], {"regex": "abc", "stop": ["b"]},
@@ -133,9 +133,9 @@ CASES = [
          2, "ab"),
         ("a JSON schema", [*'{"a": ', "true", "}", EOS], {"json_schema": _FLAG},
          9, '{"a": true}', EOS),
-        ("an EBNF grammar", ["(", "b", ")", EOS], {"grammar": 'root ::= "(" [a]? ")"'},
-         ["(", "a", ")", EOS], "(a)", EOS),
-        ("a special token is not text", [SPECIAL, EOS], {"regex": "[ -~]{1,20}"},
+        ("an EBNF grammar", ["(", "b", ")", EOS], {"grammar": 'root ::= "(" [a] ")"'},
+         0, "(a)", EOS),
+        ("a special token is not text", [SPECIAL, EOS], {"regex": "[^\a]+"},
          [NextBest(SPECIAL), EOS], None, EOS),
         ("a grammar may name a special token", ["a", "b", EOS],
          {"grammar": 'root ::= "a" Token({special_id})'}, ["a", SPECIAL, EOS], "a", EOS),
@@ -156,7 +156,7 @@ CASES = [
         "top_k spellings",
         *(
             (f"top_k {top_k}", ["hi", EOS], {"temperature": 1, "top_k": top_k}, 2, "hi", EOS)
-            for top_k in (-1, 0, 10_000_000)
+            for top_k in (-1, 0, None, 10_000_000)
         ),
     ),
     *_group(
@@ -174,3 +174,12 @@ CASES = [
     ),
 ]
 # fmt: on
+
+_BY_NAME = {case.name: case for case in CASES}
+# The case whose ids are derendered, and whether that is streamed.
+DERENDERED = {
+    "derender cuts a stop string": (_BY_NAME["a stop spans three tokens"], False),
+    "derender drops a stop id": (_BY_NAME["an ordinary token"], False),
+    "derender honours min_tokens": (_BY_NAME["a stop string inside it is ignored"], False),
+    "a streamed derender cuts a stop string": (_BY_NAME["a stop spans three tokens"], True),
+}

@@ -105,7 +105,12 @@ def is_probe(checkpoint: Checkpoint) -> bool:
     return checkpoint.config.get(MODEL_TAG) == 1
 
 
-def write_model(folder: Path, vocab_size: int, eos_token_id: int | list[int] | None) -> None:
+def write_model(
+    folder: Path,
+    vocab_size: int,
+    eos_token_id: int | list[int] | None,
+    trust_remote_code: bool = False,
+) -> None:
     """Add the config and the weights to a folder that holds a tokenizer."""
     from safetensors.numpy import save_file
 
@@ -130,5 +135,5 @@ def write_model(folder: Path, vocab_size: int, eos_token_id: int | list[int] | N
         "eos_token_id": eos_token_id,
     }
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    weights = Probe(Checkpoint.load(folder)).weights()
+    weights = Probe(Checkpoint.load(folder, trust_remote_code=trust_remote_code)).weights()
     save_file(weights, folder / "model.safetensors", {"format": "pt"})

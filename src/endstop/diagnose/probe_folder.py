@@ -1,9 +1,10 @@
-"""Writes the probe checkpoint, with a tokenizer of its own."""
+"""Writes the probe checkpoint, with a tokenizer of its own or a user's."""
 
 import json
 import os
 from pathlib import Path
 
+from endstop.checkpoint import Checkpoint
 from endstop.checkpoint.token_bytes import byte_level_piece
 from endstop.diagnose.probe import write_model
 
@@ -27,10 +28,18 @@ _CHAT_TEMPLATE = (
 )
 
 
-def write_probe(folder: str | os.PathLike[str]) -> Path:
+def write_probe(folder: str | os.PathLike[str], source: Checkpoint | None = None) -> Path:
     path = Path(folder)
     path.mkdir(parents=True, exist_ok=True)
-    write_model(path, _VOCAB_SIZE, _write_tokenizer(path))
+    if source is None:
+        write_model(path, _VOCAB_SIZE, _write_tokenizer(path))
+        return path
+    source.tokenizer.save_pretrained(path)
+    if source.generation_config:
+        (path / "generation_config.json").write_text(json.dumps(source.generation_config))
+    in_config = [t for t, files in source.eos_sources.items() if files[0].startswith("config.json")]
+    eos_token_id = in_config[0] if len(in_config) == 1 else in_config or None
+    write_model(path, source.model_vocab_size, eos_token_id, source.trust_remote_code)
     return path
 
 

@@ -1,26 +1,28 @@
-"""Runs the contract suite through an `LLM` that serves the probe."""
+"""Puts the contract suite to a subject."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
-from endstop.contract.completion import Completion, Delta
-from endstop.contract.errors import ApproximateWarning, EndstopError, RefusedError
-from endstop.contract.request import Request
-from endstop.diagnose.case import NotInVocabularyError, Outcome, Staged
-from endstop.diagnose.cases import CASES
+from endstop.contract.errors import EndstopError, EngineError, RefusedError
+from endstop.diagnose.case import Case, Staged, Trial
+from endstop.diagnose.cases import CASES, DERENDERED
 from endstop.diagnose.distributions import DISTRIBUTIONS, Distribution
-from endstop.diagnose.probe import PERIOD, Probe
+from endstop.diagnose.probe import DIE_FACES, PERIOD, Probe, is_probe
+from endstop.diagnose.subject import Answer, LeftOutError, Subject, ThroughEndstop
 from endstop.llm import LLM
 
-# "refused" and "approximate" are differences that the backend declared. "differs" is a silent one.
+# "refused" and "approximate" are differences that were declared. "differs" is a silent one.
 Status = Literal["same", "refused", "approximate", "differs", "left out"]
 
 _ROLLS = 16  # requests of PERIOD draws each
-_LOGPROB_TOLERANCE = 0.02  # bfloat16 stays inside it, and the modes lie 0.16 or more apart
+_LOGPROB_TOLERANCE = 0.02  # bfloat16 stays inside it, and the modes lie 0.09 or more apart
+_MODES = ("raw", "tempered", "processed")
+_NEEDS_THE_PROBE = "it needs a server with the probe checkpoint"
+_FACES = [face.decode() for face in DIE_FACES]
+_CHANCES = dict(zip(_FACES, DIE_FACES.values(), strict=True))
 
 
 @dataclass(frozen=True)
@@ -30,133 +32,187 @@ class Finding:
     status: Status
     expected: str = ""
     actual: str = ""
+    curl: str = ""
 
 
-# What was expected, what came, and the settings that the backend called approximate.
-_Comparison = tuple[object, object, list[str]]
+_Comparison = tuple[object, object]  # what was expected, and what came
 
 
-def run_suite(llm: LLM) -> Iterator[Finding]:
-    probe = Probe(llm.checkpoint)
+def run_suite(
+    subject: Subject | LLM, learned: dict[str, Trial] | None = None, only: str | None = None
+) -> Iterator[Finding]:
+    """`learned` holds what can be run if the model is not the probe. `only` names one group."""
+    asked: Any = subject if hasattr(subject, "ask") else ThroughEndstop(subject)
+    for group, name, compare in _comparisons(asked, learned or {}):
+        if only in (None, group):
+            yield _judge(asked, group, name, compare)
+
+
+def _comparisons(
+    asked: Subject, learned: dict[str, Trial]
+) -> Iterator[tuple[str, str, Callable[..., _Comparison]]]:
+    probe = Probe(asked.checkpoint) if is_probe(asked.checkpoint) else None
+
+    def trial_of(case: Case) -> Trial:
+        if probe:
+            return Staged(case, probe).trial
+        if case.name not in learned:
+            raise LeftOutError(_NEEDS_THE_PROBE)
+        return learned[case.name]
+
+    def on_the_probe(compare: Callable[..., _Comparison], *arguments: Any) -> _Comparison:
+        if probe is None:
+            raise LeftOutError(_NEEDS_THE_PROBE)
+        return compare(asked, probe, *arguments)
+
     for case in CASES:
-        try:
-            staged = Staged(case, probe)
-        except NotInVocabularyError as error:
-            yield Finding(case.group, case.name, "left out", actual=str(error))
-        else:
-            yield _judge(case.group, case.name, partial(_scripted, llm, staged))
+        yield (case.group, case.name, lambda c=case: _scripted(asked, trial_of(c)))
+    for name, (case, streamed) in DERENDERED.items():
+        yield ("derender", name, lambda c=case, s=streamed: _derendered(asked, trial_of(c), s))
     for each in DISTRIBUTIONS:
-        yield _judge(each.group, each.name, partial(_distribution, llm, probe, each))
-    for mode in ("raw", "tempered", "processed"):
-        yield _judge("logprobs", f"{mode} logprobs", partial(_logprobs, llm, probe, mode))
-    yield _judge("logprobs", "logprobs line up with ids", partial(_alignment, llm, probe))
-    yield _judge("logprobs", "top logprobs", partial(_top_logprobs, llm, probe))
-    yield _judge("logprobs", "prompt logprobs", partial(_prompt_logprobs, llm, probe))
-    yield _judge("seeds", "a seed replays its sample", partial(_seeds, llm, probe))
+        yield (each.group, each.name, partial(on_the_probe, _distribution, each))
+    for mode in _MODES:
+        yield ("logprobs", f"{mode} logprobs", partial(on_the_probe, _logprobs, mode))
+    yield ("logprobs", "logprobs line up with ids", partial(on_the_probe, _alignment))
+    yield ("logprobs", "top logprobs", partial(on_the_probe, _top_logprobs))
+    yield ("logprobs", "prompt logprobs", partial(on_the_probe, _prompt_logprobs))
+    yield ("seeds", "a seed replays its sample", partial(on_the_probe, _replay))
+    yield ("seeds", "neighbouring seeds share no sample", partial(on_the_probe, _neighbours))
 
 
-def _judge(group: str, name: str, compare: Callable[[], _Comparison]) -> Finding:
+def _judge(subject: Subject, group: str, name: str, compare: Callable[..., _Comparison]) -> Finding:
+    subject.approximate, subject.curl = [], ""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ApproximateWarning)
-            expected, actual, approximate = compare()
+        expected, actual = compare()
+    except LeftOutError as error:
+        return Finding(group, name, "left out", actual=str(error))
     except EndstopError as error:
+        if isinstance(error, EngineError) and "cannot be reached" in str(error):
+            raise
         status: Status = "refused" if isinstance(error, RefusedError) else "differs"
-        return Finding(group, name, status, actual=str(error))
+        return Finding(group, name, status, "a result", str(error), subject.curl)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        return Finding(group, name, "differs", "OpenAI's layout", repr(error), subject.curl)
     if expected == actual:
         return Finding(group, name, "same")
-    return Finding(
-        group, name, "approximate" if approximate else "differs", str(expected), str(actual)
+    status = "approximate" if subject.approximate else "differs"
+    return Finding(group, name, status, str(expected), str(actual), subject.curl)
+
+
+def _scripted(subject: Subject, trial: Trial) -> _Comparison:
+    def both(answer: Answer, how: str) -> _Comparison:
+        expected = trial.expected
+        ids = expected.token_ids
+        # Only what both sides know is compared.
+        parts = [
+            ("text", expected.text, answer.text),
+            ("finish reason", expected.finish_reason, answer.finish_reason),
+            *(
+                [("tokens", len(ids), answer.token_count)]
+                if ids and answer.token_count is not None
+                else ()
+            ),
+            *([("ids", ids, answer.token_ids)] if ids and answer.token_ids is not None else ()),
+            *(
+                [("stop reason", expected.stop_reason, answer.stop_reason)]
+                * subject.tells_stop_reason
+            ),
+        ]
+        first, second = (
+            ", ".join(f"{part[0]} {part[side]!r}" for part in parts) for side in (1, 2)
+        )
+        return how + first, how + second
+
+    expected, actual = both(subject.ask(trial.prompt, trial.settings)[0], "")
+    if expected != actual:
+        return expected, actual
+    return both(subject.ask_streamed(trial.prompt, trial.settings), "streamed: ")
+
+
+def _derendered(subject: Subject, trial: Trial, streamed: bool) -> _Comparison:
+    text = subject.derender(trial.expected.token_ids or [], trial.settings, streamed)
+    return repr(trial.expected.text), repr(text)
+
+
+def _roll(subject: Subject, probe: Probe, repeats: int = 1, **settings: Any) -> list[Answer]:
+    return subject.ask([probe.die] * PERIOD, {"max_tokens": PERIOD, **settings}, repeats)
+
+
+def _is_near(expected: list[float], actual: list[Any] | None) -> bool:
+    if actual is None or len(actual) != len(expected) or None in actual:
+        return False
+    return all(abs(a - b) < _LOGPROB_TOLERANCE for a, b in zip(expected, actual, strict=True))
+
+
+def _compared(expected: list[float], actual: list[Any] | None) -> _Comparison:
+    shown = [[each and round(each, 3) for each in values or ()] for values in (expected, actual)]
+    return shown[0], shown[0] if _is_near(expected, actual) else shown[1]
+
+
+def _distribution(subject: Subject, probe: Probe, case: Distribution) -> _Comparison:
+    # A case about one filter spells out the others, so that hidden defaults cannot cloud it.
+    neutral = {"temperature": 1, "top_p": 1} if case.settings else {}
+    letters = "".join(
+        each.text for each in _roll(subject, probe, _ROLLS, **neutral | dict(case.settings))
+    )
+    faces = [_FACES.index(letter) if letter in _FACES else None for letter in letters] or [None]
+    expected = {face: round(chance, 2) for face, chance in zip(_FACES, case.chances, strict=True)}
+    seen = {face: round(letters.count(face) / len(faces), 2) for face in _FACES}
+    return expected, expected if case.fits(faces) else seen
+
+
+def _logprobs(subject: Subject, probe: Probe, mode: str) -> _Comparison:
+    settings = {"temperature": 0.5, "top_k": 2, "logprobs": 0, "logprobs_mode": mode}
+    [answer] = _roll(subject, probe, max_tokens=6, **settings)
+
+    def logprobs_in(mode: str) -> list[float]:
+        weights = {face: p if mode == "raw" else p**2 for face, p in _CHANCES.items()}
+        total = sum(list(weights.values())[: 2 if mode == "processed" else None])
+        return [math.log(weights.get(letter, 1e-99) / total) for letter in answer.text]
+
+    given = next((each for each in _MODES if _is_near(logprobs_in(each), answer.logprobs)), None)
+    return f"{mode} logprobs", f"{given} logprobs" if given else answer.logprobs
+
+
+def _alignment(subject: Subject, probe: Probe) -> _Comparison:
+    """Die rolls, whose logprobs stand out, around a split character and inside a stop."""
+    script = [probe.token(bytes([byte])) for byte in "~界~a~bc".encode().ljust(PERIOD, b"-")]
+    if None in script:
+        raise LeftOutError("the tokenizer has no token for each byte")
+    prompt = [token for token in script if token is not None]
+    settings = {"temperature": 0, "logprobs": 0, "stop": ["aAb"], "max_tokens": 12}
+    logprobs = [math.log(0.4) if token == probe.die else 0.0 for token in prompt[:8]]
+    expected, actual = _compared(logprobs, subject.ask(prompt, settings)[0].logprobs)
+    if expected != actual:
+        return expected, actual
+    return _compared(logprobs, subject.ask_streamed(prompt, settings).logprobs)
+
+
+def _top_logprobs(subject: Subject, probe: Probe) -> _Comparison:
+    [answer] = _roll(subject, probe, max_tokens=2, temperature=0, logprobs=3)
+    best = list(zip(probe.faces, _FACES, strict=True))[:3]
+    rows = answer.top_logprobs or ()
+    actual = [row.get(token, row.get(face)) for row in rows for token, face in best]
+    return _compared([math.log(_CHANCES[face]) for _, face in best] * 2, actual)
+
+
+def _prompt_logprobs(subject: Subject, probe: Probe) -> _Comparison:
+    settings = {"max_tokens": 1, "temperature": 0.5, "prompt_logprobs": 0}
+    [answer] = subject.ask([probe.die] * PERIOD + list(probe.faces), settings)
+    return _compared(
+        list(map(math.log, _CHANCES.values())), (answer.prompt_logprobs or [])[PERIOD - 1 :]
     )
 
 
-def _generate(llm: LLM, *requests: Request) -> list[Completion]:
-    results = llm.generate(requests, return_exceptions=True)
-    for result in results:
-        if isinstance(result, EndstopError):
-            raise result
-    return [result for result in results if isinstance(result, Completion)]
+def _replay(subject: Subject, probe: Probe) -> _Comparison:
+    [first] = _roll(subject, probe, temperature=1, seed=7)
+    [again] = _roll(subject, probe, temperature=1, seed=7 if first.seed is None else first.seed)
+    return first.text, again.text
 
 
-def _joined(deltas: list[Delta]) -> Outcome:
-    completion = deltas[-1].completion
-    assert completion is not None
-    token_ids = [token for delta in deltas for token in delta.token_ids]
-    text = "".join(delta.text for delta in deltas)
-    return Outcome(token_ids, text, completion.finish_reason, completion.stop_reason)
-
-
-def _scripted(llm: LLM, staged: Staged) -> _Comparison:
-    [completion] = _generate(llm, staged.request)
-    actual = Outcome.of(completion)
-    if actual == staged.expected:
-        actual = _joined(list(llm.stream(staged.request)))
-    return staged.expected, actual, completion.approximate
-
-
-def _roll(probe: Probe, **settings: object) -> Request:
-    return Request([probe.die] * PERIOD, {"max_tokens": PERIOD, **settings})
-
-
-def _near(expected: list[float], actual: list[float] | None) -> list[float] | None:
-    """`expected` itself if `actual` is within the tolerance of it, so that they compare equal."""
-    if actual is None or len(actual) != len(expected):
-        return actual
-    near = all(abs(a - b) < _LOGPROB_TOLERANCE for a, b in zip(expected, actual, strict=True))
-    return expected if near else actual
-
-
-def _distribution(llm: LLM, probe: Probe, case: Distribution) -> _Comparison:
-    done = _generate(llm, _roll(probe, n=_ROLLS, **case.settings))
-    face_of = {token: face for face, token in enumerate(probe.faces)}
-    faces = [face_of.get(token) for completion in done for token in completion.token_ids]
-    expected = [round(chance, 2) for chance in case.chances]
-    seen = [round(faces.count(face) / len(faces), 2) for face in face_of.values()]
-    return expected, expected if case.fits(faces) else seen, done[0].approximate
-
-
-def _logprobs(llm: LLM, probe: Probe, mode: str) -> _Comparison:
-    request = _roll(probe, max_tokens=6, temperature=0.5, top_k=2, logprobs=0, logprobs_mode=mode)
-    [done] = _generate(llm, request)
-    weights = {token: p if mode == "raw" else p**2 for token, p in probe.faces.items()}
-    total = sum(list(weights.values())[: 2 if mode == "processed" else None])
-    expected = [math.log(weights.get(token, 1e-99) / total) for token in done.token_ids]
-    return expected, _near(expected, done.logprobs), done.approximate
-
-
-def _alignment(llm: LLM, probe: Probe) -> _Comparison:
-    """Die rolls, whose logprobs stand out, around a split character and inside a stop."""
-    script = [probe.token(bytes([byte])) for byte in "~界~a~bc".encode().ljust(PERIOD)]
-    request = Request(script, greedy=True, logprobs=0, stop="aAb", max_tokens=12)  # type: ignore[arg-type]
-    expected = [math.log(0.4) if token == probe.die else 0.0 for token in script[:8]]
-    [done] = _generate(llm, request)
-    actual = _near(expected, done.logprobs)
-    if actual == expected:
-        actual = _near(expected, [p for delta in llm.stream(request) for p in delta.logprobs or ()])
-    return expected, actual, done.approximate
-
-
-def _top_logprobs(llm: LLM, probe: Probe) -> _Comparison:
-    [done] = _generate(llm, _roll(probe, max_tokens=2, logprobs=3))
-    expected = [x for token, p in list(probe.faces.items())[:3] for x in (token, math.log(p))] * 2
-    actual = [x for row in done.top_logprobs or () for pair in row.items() for x in pair]
-    return expected, _near(expected, actual), done.approximate
-
-
-def _prompt_logprobs(llm: LLM, probe: Probe) -> _Comparison:
-    prompt = [probe.die] * PERIOD + list(probe.faces)
-    [done] = _generate(llm, Request(prompt, max_tokens=1, temperature=0.5, prompt_logprobs=0))
-    expected = list(map(math.log, probe.faces.values()))
-    return expected, _near(expected, (done.prompt_logprobs or [])[PERIOD - 1 :]), done.approximate
-
-
-def _seeds(llm: LLM, probe: Probe) -> _Comparison:
+def _neighbours(subject: Subject, probe: Probe) -> _Comparison:
     """Two samples of 32 rolls agree by chance once in 10^18 times."""
-    first, second = _generate(llm, _roll(probe, n=2, seed=7))
-    [neighbour] = _generate(llm, _roll(probe, seed=8))
-    [replayed] = _generate(llm, _roll(probe, seed=second.seed))
-    actual = {
-        "replays": replayed.token_ids == second.token_ids,
-        "distinct": len({tuple(each.token_ids) for each in (first, second, neighbour)}) == 3,
-    }
-    return {"replays": True, "distinct": True}, actual, first.approximate
+    samples = _roll(subject, probe, temperature=1, seed=8) + _roll(
+        subject, probe, temperature=1, seed=7, n=2
+    )
+    return "3 distinct samples", f"{len({each.text for each in samples})} distinct samples"

@@ -69,7 +69,14 @@ WITHOUT_TOKENIZER: dict[str, Any] = {
     },
     "max_stop_strings": 0,
 }
-TOKEN_ROUTE = "/inference/v1/generate"
+# `endstop serve` has the same route, and keeps the contract itself.
+_ENDSTOP_SERVER = DIALECT.changed(
+    {"logprobs_mode": d.native("logprobs_mode"), "temperature": d.native("temperature")},
+    quirks=(),
+    logprob_stages=d.MODE_STAGES,
+    picks_logprobs_mode=True,
+)
+TOKEN_ROUTE, COMPLETIONS_ROUTE = ROUTES = "/inference/v1/generate", "/v1/completions"
 
 
 def open_backend(opening: Opening) -> OutsideBackend:
@@ -80,6 +87,8 @@ def _sampling_params(dialect: d.Dialect, leg: d.Leg) -> dict[str, Any]:
     fields = dialect.spell(leg.params)
     if "structured_outputs" in fields:
         fields["structured_outputs"] = {"grammar": fields["structured_outputs"]}
+    if "logprobs_mode" in fields:
+        fields["extra_args"] = {"endstop": {"logprobs_mode": fields.pop("logprobs_mode")}}
     if leg.allowed_token_ids:
         fields["allowed_token_ids"] = leg.allowed_token_ids
     # Its stop strings are searched in its text, so that text must hold all that ours does.
@@ -97,12 +106,16 @@ class Server(ServerConnection):
     route = TOKEN_ROUTE
 
     async def start(self) -> None:
-        self.context_length = (await self.find_model()).get("max_model_len")
+        card = await self.find_model()
+        self.context_length = card.get("max_model_len")
+        if card.get("owned_by") == "endstop":
+            self.dialect = _ENDSTOP_SERVER
+            return
         # This stop string is refused just where there is no tokenizer.
         trial = {"token_ids": [0], "sampling_params": {"max_tokens": 1, "stop": ["."]}}
         try:
             if await self.http.optional(TOKEN_ROUTE, trial | {"model": self.model_name}) is None:
-                self.route = "/v1/completions"
+                self.route = COMPLETIONS_ROUTE
         except EngineError as error:
             if error.status != 400:
                 raise

@@ -1,0 +1,126 @@
+"""`endstop check`."""
+
+import json
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.table import Table
+
+from endstop.checkpoint import Checkpoint
+from endstop.cli import flags, terminal
+from endstop.contract.errors import EngineError
+from endstop.llm import LLM
+
+if TYPE_CHECKING:
+    from endstop.diagnose.report import Report
+
+_STYLES = {"same": "green", "differs": "bold red", "refused": "yellow", "approximate": "yellow"}
+
+
+@flags.with_flags(model_options=flags.MODEL_FLAGS)
+def check(
+    model: Annotated[
+        str | None, typer.Argument(help="The checkpoint that the engine serves.")
+    ] = None,
+    *,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    html: Annotated[Path | None, typer.Option(help="Write the report as one HTML file.")] = None,
+    beside: Annotated[
+        list[Path] | None, typer.Option(help="Another run's JSON, for --html.")
+    ] = None,
+    baseline: Annotated[
+        Path | None, typer.Option(help="A JSON report of accepted differences.")
+    ] = None,
+    model_options: dict[str, Any],
+) -> None:
+    """Show where an engine departs from the contract, as it is and through Endstop.
+
+    With --url and no --backend, the engine is recognised. --backend openai checks any
+    OpenAI-compatible server as it is. The exit status is 1 if there is a difference that the
+    baseline does not hold.
+    """
+    from endstop.diagnose.html_report import html_report
+    from endstop.diagnose.report import differences, read_report
+
+    accepted = differences(read_report(baseline)) if baseline else set()
+    others = list(map(read_report, beside or ()))
+    report = _run(flags.llm_arguments(model, model_options))
+    new = differences(report) - accepted
+    if as_json:
+        print(json.dumps(report, indent=1))
+    else:
+        _show(report, new)
+    if html:
+        html.write_text(html_report([report, *others]), encoding="utf-8", errors="backslashreplace")
+    if new:
+        raise typer.Exit(terminal.EXIT_SOME_FAILED)
+
+
+def _run(arguments: dict[str, Any]) -> "Report":
+    from endstop.diagnose.learned import learn_trials
+    from endstop.diagnose.probe import is_probe
+    from endstop.diagnose.raw_requests import ANY_SERVER
+    from endstop.diagnose.raw_server import RawServer
+    from endstop.diagnose.report import make_report
+    from endstop.diagnose.subject import LeftOutError, Subject, ThroughEndstop
+    from endstop.diagnose.suite import run_suite
+
+    checkpoint = Checkpoint.load(
+        **{k: arguments[k] for k in flags.CHECKPOINT_ARGUMENTS if k in arguments}
+    )
+    backend, url = arguments["backend"], arguments["url"]
+    subjects: dict[str, Subject] = {}
+    with ExitStack() as stack:
+        if url:
+            key = arguments.get("api_key") or os.environ.get("ENDSTOP_API_KEY")
+            known = None if backend == "local" else backend
+            raw = stack.enter_context(
+                RawServer(checkpoint, url, known, key, arguments.get("served_model_name"))
+            )
+            subjects["engine"], backend = raw, raw.backend
+        if backend != ANY_SERVER:
+            # A config's own settings would change what the cases must give.
+            neutral = {"params": None, "strict": False, "checkpoint_defaults": False}
+            llm = LLM(**arguments | neutral | {"model": checkpoint, "backend": backend})
+            subjects["endstop"] = ThroughEndstop(stack.enter_context(llm))
+        learned = None
+        try:
+            learned = None if is_probe(checkpoint) else learn_trials(list(subjects.values())[-1])
+        except LeftOutError as error:
+            raise EngineError(
+                f"Nothing can be checked: {error}. Serve the probe instead."
+            ) from None
+        with terminal.console.status("Checking"):
+            columns = {
+                name: list(run_suite(subject, learned)) for name, subject in subjects.items()
+            }
+    return make_report(checkpoint.model, backend, url, columns)
+
+
+def _show(report: "Report", new: set[tuple[str, str, str]]) -> None:
+    from endstop.diagnose.report import COLUMNS, tally
+
+    columns = [column for column in COLUMNS if column in report["cases"][0]]
+    table = Table("Group", "Case", *(COLUMNS[column] for column in columns), box=None)
+    for case in report["cases"]:
+        statuses = [case[column]["status"] for column in columns]
+        cells = [terminal.text(status, _STYLES.get(status, "dim")) for status in statuses]
+        table.add_row(case["group"], case["name"], *cells)
+    terminal.output.print(table)
+    for case in report["cases"]:
+        for column in columns:
+            if (case["name"], column, (cell := case[column])["status"]) in new:
+                terminal.show(f"\n{case['name']} ({COLUMNS[column].lower()}): {cell['status']}")
+                for key in ("expected", "actual", "harm", "curl"):
+                    if key in cell:
+                        terminal.show(f"  {key + ':':9} {cell[key]}")
+    terminal.show("")
+    for column in columns:
+        terminal.show(f"{COLUMNS[column]}: {tally(report, column)}")
+        cells = [case[column] for case in report["cases"]]
+        reasons = [cell["actual"] for cell in cells if cell["status"] == "left out"]
+        for reason in dict.fromkeys(reasons):
+            terminal.show(f"  {reasons.count(reason)} left out: {reason}")

@@ -1,0 +1,65 @@
+"""`endstop doctor`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from endstop.checkpoint import Checkpoint
+from endstop.cli import terminal
+from endstop.contract.errors import InputError
+from endstop.diagnose.doctor import describe_token, end_marker, examine, mended_generation_config
+
+
+def doctor(
+    model: Annotated[str, typer.Argument(help="A hub name or a folder. No weights are read.")],
+    fix: Annotated[
+        Path | None, typer.Option(help="Write a mended generation_config.json there.")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Let --fix replace one.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+    revision: Annotated[str | None, typer.Option(help="The hub branch, tag or commit.")] = None,
+    trust_remote_code: Annotated[bool, typer.Option(help="Let its tokenizer's code run.")] = False,
+) -> None:
+    """Show a checkpoint's EOS ids, and what its metadata will do on each engine.
+
+    The exit status is 1 if there is a fault and no --fix.
+    """
+    checkpoint = Checkpoint.load(model, revision=revision, trust_remote_code=trust_remote_code)
+    marker, remarks = end_marker(checkpoint), examine(checkpoint)
+    has_fault = any(remark.severity == "fault" for remark in remarks)
+    if as_json:
+        about = {"model": model, "eos_sources": checkpoint.eos_sources, "end_marker": marker}
+        print(json.dumps(about | {"remarks": list(map(asdict, remarks))}, indent=1))
+    else:
+        for token, sources in checkpoint.eos_sources.items():
+            terminal.show(f"EOS {describe_token(checkpoint, token)}: {', '.join(sources)}")
+        shown = "none found" if marker is None else describe_token(checkpoint, marker)
+        terminal.show(f"The chat template's end marker: {shown}")
+        for remark in remarks:
+            terminal.show(f"{remark.severity.capitalize()}: {remark.name} ({remark.engines})")
+            terminal.show(f"  {remark.message}")
+        if not has_fault:
+            terminal.show("No faults.")
+    if fix:
+        _write(
+            fix / "generation_config.json",
+            json.dumps(mended_generation_config(checkpoint), indent=2),
+            overwrite,
+        )
+    elif has_fault:
+        terminal.report("--fix DIR writes a generation_config.json that declares every EOS id.")
+        raise typer.Exit(terminal.EXIT_SOME_FAILED)
+
+
+def _write(path: Path, text: str, overwrite: bool) -> None:
+    if (path.exists() or path.is_symlink()) and not overwrite:
+        raise InputError(f"{path} exists. Give another folder, or --overwrite to replace it.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Replacing, since in the hub's cache the file is a link to one that other snapshots share.
+    fresh = path.with_name(path.name + ".new")
+    fresh.write_text(text + "\n", encoding="utf-8")
+    fresh.replace(path)
+    terminal.report(f"Wrote {path}.")

@@ -1,0 +1,155 @@
+import json
+import shlex
+import subprocess
+import threading
+from html.parser import HTMLParser
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from endstop import Checkpoint
+from endstop.diagnose.raw_server import RawServer
+from endstop.diagnose.suite import run_suite
+from tests.support.models import SMOL
+from tests.support.served import served
+
+SCRIPT = "<script>alert(1)</script>"
+
+
+@pytest.fixture(scope="module")
+def server(probe_folder):
+    with served(probe_folder) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def broken(server):
+    """A proxy to a sound server. `edit(route, body)` spoils requests, and `spoil` replies."""
+
+    class Proxy(BaseHTTPRequestHandler):
+        edit = spoil = None
+
+        def do_GET(self):
+            self.answer(*server.send(self.path))
+
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            status, reply = server.send(self.path, Proxy.edit(self.path, body))
+            self.answer(status, Proxy.spoil(reply))
+
+        def answer(self, status, reply):
+            events = reply if isinstance(reply, list) else ()
+            text = "".join(f"data: {json.dumps(each)}\n\n" for each in events) or json.dumps(reply)
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(text.encode())
+
+        def log_message(self, *arguments):
+            pass
+
+    ThreadingHTTPServer.request_queue_size = 64
+    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+
+        def with_fault(edit=lambda route, body: body, spoil=lambda reply: reply):
+            Proxy.edit, Proxy.spoil = staticmethod(edit), staticmethod(spoil)
+            return f"http://127.0.0.1:{proxy.server_port}"
+
+        yield with_fault
+        proxy.shutdown()
+
+
+def without(*names):
+    return {"edit": lambda route, body: {k: v for k, v in body.items() if k not in names}}
+
+
+def replacing(old, new):
+    return {"spoil": lambda reply: json.loads(json.dumps(reply).replace(old, new))}
+
+
+def changing(when, **values):
+    return {"edit": lambda route, body: body | values if when(body) else body}
+
+
+def forgetting_the_request(route, body):
+    return body | {"completion_request": None} if "derender" in route else body
+
+
+FAULTS = {
+    "stop strings": {
+        "edit": lambda route, body: body | {"stop": body["stop"][:1]} if "stop" in body else body
+    },
+    "stop ids": without("stop_token_ids"),
+    "min_tokens": without("min_tokens"),
+    "streaming": {"spoil": lambda reply: reply[:-1] if isinstance(reply, list) else reply},
+    "split UTF-8": replacing("\\u754c", "\\ufffd"),
+    "grammar endings": changing(lambda body: "structured_outputs" in body, ignore_eos=True),
+    "greedy": changing(lambda body: body.get("temperature") == 0, temperature=1),
+    "top_k spellings": changing(lambda body: body.get("top_k") == 0, top_k=-2),
+    "bans and penalties": without("presence_penalty"),
+    "derender": {"edit": forgetting_the_request},
+    "hidden defaults": changing(lambda body: "top_p" not in body, top_p=0.8),
+    "filters": without("min_p"),
+    "filter order": changing(lambda body: body.get("top_k") == 3, top_p=1),
+    "logprobs": changing(lambda body: "logprobs" in body, logprobs_mode="tempered"),
+    "seeds": without("seed"),
+}
+
+
+def test_it_finds_nothing_on_endstop_serve(endstop, server, probe_folder):
+    done = endstop("check", probe_folder, "--url", server.url, "--json")
+    cases = json.loads(done.out)["cases"]
+    assert (done.status, {case["group"] for case in cases}) == (0, FAULTS.keys())
+    assert {case["endstop"]["status"] for case in cases} == {"same"}
+    assert sum(case["engine"]["status"] == "same" for case in cases) >= 90
+
+
+@pytest.mark.parametrize("group", FAULTS)
+def test_a_broken_server_is_caught(broken, probe_checkpoint, group):
+    with RawServer(probe_checkpoint, broken(**FAULTS[group]), "vllm", None, None) as raw:
+        statuses = {each.status for each in run_suite(raw, only=group)}
+    assert ("refused" if group == "top_k spellings" else "differs") in statuses
+
+
+def test_the_curl_line_the_baseline_and_the_html(endstop, broken, probe_folder, tmp_path):
+    command = ("check", probe_folder, "--backend", "openai", "--url")
+    url = broken(**replacing('"why?"', json.dumps(SCRIPT + "'$(x)\x1b[2J")))
+    first = endstop(*command, url, "--json")
+    [cell] = [
+        c["engine"] for c in json.loads(first.out)["cases"] if c["engine"]["status"] == "differs"
+    ]
+    assert first.status == 1
+    assert SCRIPT.encode() in subprocess.check_output(shlex.split(cell["curl"]))
+
+    (tmp_path / "old.json").write_text(first.out, encoding="utf-16")
+    page = ["--html", tmp_path / "page.html", "--beside", tmp_path / "old.json"]
+    assert endstop(*command, url, "--baseline", tmp_path / "old.json", *page).status == 0
+    tags, texts, parser = [], [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.append(tag), texts.append
+    parser.feed((tmp_path / "page.html").read_text())
+    assert "script" not in tags
+    assert "".join(texts).count(SCRIPT) == 2
+
+    worse = endstop(
+        *command, broken(**replacing('"STOP"', '"\\u001b[2J"')), "--baseline", tmp_path / "old.json"
+    )
+    assert (worse.status, "\x1b" in worse.out, "curl -s" in worse.out) == (1, False, True)
+
+
+def test_an_ordinary_model_runs_what_it_can(endstop):
+    done = endstop("check", "distilbert/distilgpt2")
+    assert done.status == 0
+    assert "Through Endstop: 30 same" in done.out
+    assert "left out: it needs a server with the probe" in done.out
+
+
+def test_the_probe_on_a_users_tokenizer(endstop, tmp_path):
+    assert endstop("probe", tmp_path, "--tokenizer", SMOL).status == 0
+    assert Checkpoint.load(tmp_path).eos_sources == Checkpoint.load(SMOL).eos_sources
+    done = endstop("check", tmp_path, "--json")
+    statuses = [case["endstop"]["status"] for case in json.loads(done.out)["cases"]]
+    assert done.status == 0, [
+        c for c in json.loads(done.out)["cases"] if c["endstop"]["status"] == "differs"
+    ]
+    assert statuses.count("same") >= 80
+    assert endstop("probe", tmp_path).status == 2
