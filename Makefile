@@ -30,6 +30,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.engine
 	$(BIN)/python -m benchmarks.client
 	$(BIN)/python -m benchmarks.server
+	$(BIN)/python -m benchmarks.jobs
 
 lint: $(READY)
 	$(BIN)/ruff check .

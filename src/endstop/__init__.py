@@ -21,6 +21,7 @@ from endstop.contract.errors import (
 from endstop.contract.params import SamplingParams
 from endstop.contract.request import Request
 from endstop.contract.stop_matcher import StopMatcher
+from endstop.conversation import Conversation
 from endstop.llm import LLM
 
 __version__ = "0.1.0"
@@ -35,6 +36,7 @@ __all__ = [
     "Config",
     "ConfigError",
     "ContextLengthError",
+    "Conversation",
     "Delta",
     "EndstopError",
     "EngineError",

@@ -2,13 +2,14 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal, Self, overload
 
 from endstop.backends.driver import Driver
-from endstop.backends.protocol import Backend, Opening
+from endstop.backends.protocol import Backend, Opening, updatable
 from endstop.backends.record import Record
 from endstop.backends.registry import open_backend
 from endstop.backends.samples import make_sample, split_samples
@@ -23,6 +24,7 @@ from endstop.contract.request import Prompts, Request, as_requests
 from endstop.contract.seeds import row_seed
 
 ModelLike = str | os.PathLike[str] | Checkpoint
+WeightsLike = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
 _Records = Callable[[], Iterator[Record | EndstopError]]
 
 
@@ -36,7 +38,7 @@ class AsyncLLM:
         self,
         model: ModelLike,
         backend: str | Backend = "local",
-        url: str | None = None,
+        url: str | Sequence[str] | None = None,
         params: ParamsLike = None,
         strict: bool = False,
         checkpoint_defaults: bool = False,
@@ -61,11 +63,17 @@ class AsyncLLM:
         self._layers = [model.sampling_defaults] if checkpoint_defaults else []
         self._layers.append(self.params)
         if isinstance(backend, str):
-            opening = Opening(model, url, max_model_len, self.params, options)
+            opening = Opening(
+                model,
+                url if isinstance(url, str | None) else ",".join(url),
+                max_model_len,
+                self.params,
+                options,
+            )
             backend = open_backend(backend, opening)
         self.backend = backend
         self._driver = Driver(backend, model, strict)
-        self._arrivals = 0
+        self._arrivals = self._updates = 0
         self._calls: dict[Call, asyncio.Future[list[Result]]] = {}
         self._start_lock = asyncio.Lock()
         self._started = self._closed = False
@@ -139,6 +147,19 @@ class AsyncLLM:
         if isinstance(result, EndstopError):
             raise result
         return result
+
+    async def update_weights(self, weights: WeightsLike, version: str | None = None) -> str:
+        """Load a folder, or tensors by name, and return their version. The default counts from 1.
+
+        Requests in flight go on with the new weights.
+        """
+        await self.start()
+        version = str(self._updates + 1 if version is None else version)
+        is_folder = isinstance(weights, str | os.PathLike)
+        given = Path(weights).expanduser().absolute() if is_folder else dict(weights)  # type: ignore[arg-type]
+        await updatable(self.backend).update_weights(given, version)
+        self._updates += 1
+        return version
 
     async def abort(self) -> None:
         """End everything in flight. Each sample comes back as `abort`, with its tokens."""

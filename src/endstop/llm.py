@@ -4,10 +4,11 @@ import asyncio
 import os
 import threading
 import weakref
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
+from concurrent.futures import Future
 from typing import Any, Literal, Self, TypeVar, overload
 
-from endstop.async_llm import AsyncLLM, ModelLike
+from endstop.async_llm import AsyncLLM, ModelLike, WeightsLike
 from endstop.backends.protocol import Backend
 from endstop.call import AsyncStream, Result
 from endstop.config import load_config
@@ -27,11 +28,14 @@ class _LoopThread:
         self._stopped = False
         threading.Thread(target=self._serve, name="endstop-loop", daemon=True).start()
 
-    def run(self, coroutine: Coroutine[Any, Any, _T]) -> _T:
+    def submit(self, coroutine: Coroutine[Any, Any, _T]) -> Future[_T]:
         if self._stopped:
             coroutine.close()
             raise EngineError("This LLM is closed.")
-        future = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+
+    def run(self, coroutine: Coroutine[Any, Any, _T]) -> _T:
+        future = self.submit(coroutine)
         try:
             return future.result()
         finally:
@@ -90,7 +94,7 @@ class LLM:
         self,
         model: ModelLike,
         backend: str | Backend = "local",
-        url: str | None = None,
+        url: str | Sequence[str] | None = None,
         params: ParamsLike = None,
         strict: bool = False,
         checkpoint_defaults: bool = False,
@@ -157,6 +161,14 @@ class LLM:
     def resume(self, completion: Completion, params: ParamsLike = None) -> Completion:
         """See `AsyncLLM.resume`."""
         return self._thread.run(self._llm.resume(completion, params))
+
+    def submit(self, prompts: Prompts, params: ParamsLike = None) -> Future[list[Completion]]:
+        """`generate` without waiting. Cancelling the future aborts it."""
+        return self._thread.submit(self._llm.generate(prompts, params))
+
+    def update_weights(self, weights: WeightsLike, version: str | None = None) -> str:
+        """See `AsyncLLM.update_weights`."""
+        return self._thread.run(self._llm.update_weights(weights, version))
 
     def abort(self) -> None:
         """End what other threads have in flight. Each sample comes back as `abort`."""

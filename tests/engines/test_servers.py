@@ -5,12 +5,14 @@ import itertools
 import json
 import os
 import re
+import shutil
 import urllib.request
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from endstop import LLM, EngineError, Request
 from endstop.diagnose.case import Staged
@@ -28,7 +30,7 @@ SERVERS = {
     "vllm": ("vllm", ["--enable-scale-out"], "vllm"),
     "vllm-completions": ("vllm", ["--api-key", "sesame"], "vllm"),
     "vllm-tokens-only": ("vllm", ["--tokens-only"], "vllm"),
-    "sglang": ("sglang", ["--enable-metrics"], "sglang"),
+    "sglang": ("sglang", ["--enable-metrics", "--admin-api-key", "sesame"], "sglang"),
     "dynamo": ("dynamo", [], "dynamo"),
     "llamacpp": ("llamacpp", ["--metrics"], "llamacpp"),
     "trtllm": ("trtllm", [], "trtllm-serve"),
@@ -173,3 +175,24 @@ def test_check_finds_the_known_differences_and_harms_no_server(server, endstop, 
     assert FOUND_AS_IT_IS.get(server.name, {}).items() <= found.items()
     assert list(found.values()).count("same") > 20
     assert server.llm.generate(script("hi"), max_tokens=2)[0].text == "hi"
+
+
+def test_update_weights_from_a_folder(server, probe_folder, tmp_path):
+    if server.name not in ("vllm", "sglang"):
+        with pytest.raises(ValueError, match="refuses these weights"):
+            server.llm.update_weights({})
+        return
+    changed = shutil.copytree(probe_folder, tmp_path / "changed")
+    weights = load_file(changed / "model.safetensors")
+    weights["model.embed_tokens.weight"][97] = weights["model.embed_tokens.weight"][98]
+    save_file(weights, changed / "model.safetensors", {"format": "pt"})
+    try:
+        assert server.llm.generate(script("aa"), max_tokens=2)[0].text == "aa"
+        server.llm.update_weights(changed, "next")
+        [done] = server.llm.generate(script("aa"), max_tokens=2)  # a stale cache would give "aa"
+        assert (done.text, done.weight_versions) == (
+            "bb",
+            [{"version": "next", "start": 0, "end": 2}],
+        )
+    finally:
+        server.llm.update_weights(probe_folder)

@@ -1,10 +1,13 @@
 """The embedded engine as a backend."""
 
+import asyncio
 import weakref
 from collections.abc import AsyncGenerator
+from functools import partial
+from pathlib import Path
 
 from endstop.backends.options import parse_options
-from endstop.backends.protocol import Job, Opening
+from endstop.backends.protocol import Job, Opening, Weights
 from endstop.contract.errors import EngineError, SettingError
 from endstop.contract.sample import Chunk
 from endstop.contract.support import Support, Verdict
@@ -12,6 +15,7 @@ from endstop.engine.options import EngineOptions
 
 try:
     from endstop.engine.assembly import build_engine
+    from endstop.engine.model import load_model
     from endstop.engine.sequence import Sequence
     from endstop.engine.thread import EngineThread
 except ModuleNotFoundError as error:
@@ -27,7 +31,7 @@ class LocalBackend:
     def __init__(self, opening: Opening) -> None:
         if opening.url is not None:
             raise SettingError("url needs a backend: say which engine is serving there.")
-        parsed = parse_options(EngineOptions, self.name, opening.options)
+        parsed = self._options = parse_options(EngineOptions, self.name, opening.options)
         checkpoint = self._checkpoint = opening.checkpoint
         engine = build_engine(checkpoint, parsed, checkpoint.usable_context(opening.max_model_len))
         self.context_length = engine.context_length
@@ -47,6 +51,19 @@ class LocalBackend:
 
     def generate(self, job: Job) -> AsyncGenerator[Chunk, None]:
         return self.thread.generate(Sequence(job.sample, job.grammar, self._checkpoint))
+
+    async def update_weights(self, weights: Weights, version: str) -> None:
+        if isinstance(weights, Path):
+            trusted, on_cpu = (
+                self._checkpoint.trust_remote_code,
+                self._options.model_copy(update={"device": "cpu"}),
+            )
+            weights = (
+                await asyncio.to_thread(load_model, str(weights), on_cpu, trusted)
+            ).state_dict()
+        await self.thread.between_steps(
+            partial(self.thread.engine.update_weights, weights, version)
+        )
 
     async def close(self) -> None:
         self.thread.close()  # waits for one step at most

@@ -1,10 +1,12 @@
 """What a backend is: token ids in, token ids and logprobs out. It has no opinion on text."""
 
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from endstop.checkpoint import Checkpoint
+from endstop.contract.errors import RefusedError
 from endstop.contract.params import SamplingParams
 from endstop.contract.sample import Chunk, Sample
 from endstop.contract.support import Verdict
@@ -31,6 +33,9 @@ class Job:
     streamed: bool = False  # whether someone is waiting for each token
 
 
+Weights = Path | Mapping[str, Any]  # a folder, or tensors by name
+
+
 class Backend(Protocol):
     name: str
     context_length: int  # known once started
@@ -53,3 +58,15 @@ class Backend(Protocol):
 
     async def close(self) -> None:
         """Free what the backend holds."""
+
+
+@runtime_checkable
+class Updatable(Protocol):
+    async def update_weights(self, weights: Weights, version: str) -> None:
+        """Load the weights and clear the prefix cache. Later tokens report this version."""
+
+
+def updatable(backend: Backend) -> Updatable:
+    if not isinstance(backend, Updatable):
+        raise RefusedError(f"The {backend.name} backend cannot update its weights.")
+    return backend

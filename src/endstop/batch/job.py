@@ -1,6 +1,8 @@
 """Runs a stream of rows through an LLM, many at once, and yields their results in order."""
 
 import asyncio
+import hashlib
+import json
 import warnings
 from collections import deque
 from collections.abc import AsyncGenerator, Iterable
@@ -12,6 +14,7 @@ from endstop.batch.output import output_record
 from endstop.batch.row import KNOWN_COLUMNS, RawRow, parse_row
 from endstop.contract.completion import Completion
 from endstop.contract.errors import EndstopError
+from endstop.contract.layers import stack
 from endstop.contract.names import near_miss
 from endstop.contract.params import SamplingParams, as_params
 from endstop.contract.seeds import row_seed
@@ -19,6 +22,10 @@ from endstop.contract.seeds import row_seed
 _ROWS_IN_FLIGHT = 1024
 _ROWS_HELD = 8 * _ROWS_IN_FLIGHT  # finished rows wait here for a slow one before them
 _COLUMNS_CHECKED = 1000
+_RESULT_ARGUMENTS = (
+    *("model", "revision", "backend", "dtype", "chat_template", "checkpoint_defaults"),
+    *("max_model_len", "served_model_name"),
+)
 
 
 @dataclass(frozen=True)
@@ -28,8 +35,22 @@ class RowResult:
     error: EndstopError | None = None
 
 
+def job_identity(llm_arguments: dict[str, Any], params: SamplingParams) -> str:
+    """All that decides a job's results. Where and how fast it runs does not."""
+    settings = stack(llm_arguments["params"], params).given()
+    named = {name: llm_arguments[name] for name in _RESULT_ARGUMENTS if llm_arguments.get(name)}
+    return json.dumps([named, settings], default=str)
+
+
+def row_fingerprint(identity: str, number: int, raw: RawRow) -> str:
+    return hashlib.blake2b(
+        f"{identity} {number} {raw.content!a}".encode(), digest_size=8
+    ).hexdigest()
+
+
 class Job:
-    def __init__(self, llm: AsyncLLM, params: SamplingParams) -> None:
+    def __init__(self, llm: AsyncLLM, params: SamplingParams, identity: str) -> None:
+        self._identity = identity
         self._llm = llm
         self._params = params
         self._seed = llm.params.seed if params.seed is None else params.seed
@@ -61,12 +82,16 @@ class Job:
         request = row.request
         if request.params.seed is None and self._seed is not None:
             request.params = as_params(request.params, seed=row_seed(self._seed, number))
+        results = await self._llm.generate(request, self._params, return_exceptions=True)
+        own = {"n": len(results), "fingerprint": row_fingerprint(self._identity, number, raw)}
         records = []
-        for result in await self._llm.generate(request, self._params, return_exceptions=True):
+        for result in results:
             if not isinstance(result, Completion):
                 return RowResult(raw.place, error=result)
             result.request_index = number
-            records.append(output_record(result, number if row.id is None else row.id, row.carried))
+            records.append(
+                output_record(result, number if row.id is None else row.id, row.carried, **own)
+            )
         return RowResult(raw.place, records)
 
     def _warn_of_near_misses(self, columns: Iterable[str]) -> None:

@@ -16,12 +16,12 @@ _UNSAFE_RAW = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def output_record(
-    completion: Completion, row_id: Any, carried: Mapping[str, Any]
+    completion: Completion, row_id: Any, carried: Mapping[str, Any], **job_fields: Any
 ) -> dict[str, Any]:
-    record = {"id": row_id, **completion.to_dict(), "format_version": FORMAT_VERSION}
+    record = {"id": row_id, **completion.to_dict(), "format_version": FORMAT_VERSION, **job_fields}
     for column, value in carried.items():
         name = column
-        while name in record or (name != column and name in carried):
+        while name in record or name == "stop_token_id" or (name != column and name in carried):
             name = f"input_{name}"
         record[name] = value
     return record

@@ -1,6 +1,7 @@
 """The `endstop` command."""
 
 import os
+import re
 import sys
 import warnings
 from typing import Annotated
@@ -42,6 +43,16 @@ def _root(
     """One meaning for LLM sampling and stopping on every inference engine."""
 
 
+def _with_ray_address(words: list[str]) -> list[str]:
+    """Typer has no flag whose value may be left out."""
+    return [
+        "--ray=local"
+        if word == "--ray" and not re.fullmatch(r"auto|local|[^-].*:\d+", after)
+        else word
+        for word, after in zip(words, [*words[1:], ""], strict=False)
+    ]
+
+
 def main() -> None:
     terminal.prepare()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -49,7 +60,7 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     warnings.showwarning = lambda message, *_, **__: terminal.report(f"warning: {message}")
     try:
-        app(prog_name="endstop")
+        app(_with_ray_address(sys.argv[1:]), prog_name="endstop")
     except (EndstopError, OSError) as error:
         terminal.report(f"error: {error}")
         sys.exit(terminal.EXIT_CANNOT_RUN)

@@ -83,7 +83,11 @@ def _run(arguments: dict[str, Any]) -> "Report":
             subjects["engine"], backend = raw, raw.backend
         if backend != ANY_SERVER:
             # A config's own settings would change what the cases must give.
-            neutral = {"params": None, "strict": False, "checkpoint_defaults": False}
+            neutral: dict[str, Any] = {
+                "params": None,
+                "strict": False,
+                "checkpoint_defaults": False,
+            }
             llm = LLM(**arguments | neutral | {"model": checkpoint, "backend": backend})
             subjects["endstop"] = ThroughEndstop(stack.enter_context(llm))
         learned = None
@@ -107,8 +111,8 @@ def _show(report: "Report", new: set[tuple[str, str, str]]) -> None:
     table = Table("Group", "Case", *(COLUMNS[column] for column in columns), box=None)
     for case in report["cases"]:
         statuses = [case[column]["status"] for column in columns]
-        cells = [terminal.text(status, _STYLES.get(status, "dim")) for status in statuses]
-        table.add_row(case["group"], case["name"], *cells)
+        styled = [terminal.text(status, _STYLES.get(status, "dim")) for status in statuses]
+        table.add_row(case["group"], case["name"], *styled)
     terminal.output.print(table)
     for case in report["cases"]:
         for column in columns:

@@ -10,9 +10,10 @@ from typing import Annotated, Any
 import typer
 
 from endstop.async_llm import AsyncLLM
+from endstop.batch.on_ray import RayOptions
 from endstop.batch.output import json_line, output_record
 from endstop.cli import flags, terminal
-from endstop.cli.generate_file import generate_file
+from endstop.cli.generate_file import FileJob, generate_file
 from endstop.contract import layers
 from endstop.contract.completion import Completion, Delta
 from endstop.contract.errors import SettingError
@@ -33,11 +34,18 @@ def generate(
         Path | None, typer.Option("--input", help="JSON Lines, JSON, CSV or Parquet; - for stdin.")
     ] = None,
     output_path: Annotated[
-        Path | None, typer.Option("--output", help="JSON Lines. The default is stdout.")
+        Path | None,
+        typer.Option("--output", help="JSON Lines or Parquet. Run again to go on with it."),
     ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the output.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Start the output anew.")] = False,
     encoding: Annotated[str | None, typer.Option(help="The input's, if not Unicode.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print whole completions.")] = False,
+    ray: Annotated[
+        str | None,
+        typer.Option(metavar="[ADDRESS]", help="Run on Ray: that cluster, or a local one."),
+    ] = None,
+    workers: Annotated[int | None, typer.Option(min=1, help="Ray actors.")] = None,
+    gpus_per_worker: Annotated[float | None, typer.Option(min=0, help="For each actor.")] = None,
     settings: dict[str, Any],
     chat_options: dict[str, Any],
     model_options: dict[str, Any],
@@ -49,11 +57,16 @@ def generate(
         raise SettingError("--system, --tools and --chat-template-kwargs go with --chat.")
     if input_path is None and output_path is not None:
         raise SettingError("--output goes with --input. For one prompt, redirect --json.")
+    if (ray and input_path is None) or (not ray and (workers or gpus_per_worker)):
+        raise SettingError("--workers and --gpus-per-worker go with --ray, and --ray with --input.")
     params = SamplingParams(**settings)
     arguments = flags.llm_arguments(model, model_options)
     layers.stack(arguments["params"], params)  # a clash is reported before the model loads
     if input_path is not None:
-        generate_file(arguments, params, input_path, output_path, overwrite, encoding)
+        on_ray = RayOptions(ray, workers, gpus_per_worker) if ray else None
+        generate_file(
+            FileJob(arguments, params, input_path, output_path, overwrite, encoding, on_ray)
+        )
         return
     roles = {"system": system, "user": chat}
     messages = [{"role": role, "content": text} for role, text in roles.items() if text is not None]

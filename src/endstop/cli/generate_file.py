@@ -1,67 +1,153 @@
-"""`endstop generate --input`: progress, bad rows and the summary."""
+"""`endstop generate --input`: which rows are missing, who runs them, and where they go."""
 
 import asyncio
 import shutil
 import sys
 import tempfile
-import time
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import aclosing, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, aclosing, closing, contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import typer
-from rich.progress import MofNCompleteColumn, Progress
 
 from endstop.async_llm import AsyncLLM
 from endstop.batch.input_file import read_rows
-from endstop.batch.job import Job, RowResult
+from endstop.batch.job import Job, RowResult, job_identity, row_fingerprint
+from endstop.batch.journal import Journal
+from endstop.batch.on_ray import RayOptions, run_on_ray
 from endstop.batch.output import json_line
+from endstop.batch.row import RawRow
 from endstop.cli import terminal
+from endstop.cli.tally import Tally
 from endstop.contract.errors import InputError
 from endstop.contract.params import SamplingParams
 
 _STANDARD_STREAM = Path("-")
-_SECONDS_BETWEEN_LOG_LINES = 10
 
 
-def generate_file(
-    llm_arguments: dict[str, Any],
-    params: SamplingParams,
-    input_path: Path,
-    output_path: Path | None,
-    overwrite: bool,
-    encoding: str | None,
-) -> None:
-    output_path = None if output_path == _STANDARD_STREAM else output_path
-    with _rereadable(input_path) as source:
+@dataclass(frozen=True)
+class FileJob:
+    llm_arguments: dict[str, Any]
+    params: SamplingParams
+    input_path: Path
+    output_path: Path | None
+    overwrite: bool
+    encoding: str | None
+    ray: RayOptions | None
+
+
+def generate_file(job: FileJob) -> None:
+    identity = job_identity(job.llm_arguments, job.params)
+    with ExitStack() as stack:
+        source = stack.enter_context(_rereadable(job.input_path))
+
+        def rows() -> Iterator[tuple[int, RawRow]]:
+            return enumerate(read_rows(source, job.encoding))
+
         # Reading it all first finds a broken file before the model loads.
-        total = sum(1 for _ in read_rows(source, encoding))
+        total = sum(1 for _ in rows())
         if not total:
-            raise InputError(f"{input_path} has no rows.")
-        if output_path:
-            _check_output(output_path, source, overwrite)
-        llm = AsyncLLM(**llm_arguments)
-        tally = _Tally(input_path, total)
+            raise InputError(f"{job.input_path} has no rows.")
+        try:
+            journal = stack.enter_context(_journal(job, source, total))
+            if journal:
+                for number, raw in rows() if journal.done_count else ():
+                    journal.check(number, row_fingerprint(identity, number, raw))
+                journal.drop_torn_end()
+            tally = Tally(job.input_path, total, journal.done_count if journal else 0)
+            missing = (row for row in rows() if not (journal and journal.has(row[0])))
+            with nullcontext(None) if journal else _stream(job.output_path) as stream:
 
-        async def run(output: TextIO) -> None:
-            rows = enumerate(read_rows(source, encoding))
-            async with llm, aclosing(Job(llm, params).run(rows)) as results:
-                async for result in results:
-                    output.write("".join(map(json_line, result.records)))
-                    output.flush()
+                def keep(result: RowResult) -> None:
+                    if journal and result.records:
+                        journal.append(result.records)
+                    elif stream:
+                        stream.write("".join(map(json_line, result.records)))
+                        stream.flush()
                     tally.add(result)
 
-        try:
-            with _open_output(output_path) as output, tally.progress:
-                asyncio.run(run(output))
+                with tally.shown():
+                    if tally.left:
+                        _run(job, identity, missing, tally, keep)
+            stack.close()
         except OSError as error:
-            raise InputError(f"Cannot write {output_path or 'stdout'}: {error.strerror}.") from None
-        finally:
-            terminal.report(tally.summary())
+            raise InputError(
+                f"Cannot write {job.output_path or 'stdout'}: {error.strerror or error}. "
+                "Run the same command again to go on."
+            ) from None
     if tally.failed:
         raise typer.Exit(terminal.EXIT_SOME_FAILED)
+
+
+def _run(
+    job: FileJob,
+    identity: str,
+    rows: Iterable[tuple[int, RawRow]],
+    tally: Tally,
+    keep: Callable[[RowResult], None],
+) -> None:
+    async def here(llm: AsyncLLM) -> None:
+        async with llm, aclosing(Job(llm, job.params, identity).run(rows)) as results:
+            tally.start_clock()
+            async for result in results:
+                keep(result)
+
+    if job.ray is None:
+        asyncio.run(here(AsyncLLM(**job.llm_arguments)))
+        return
+    with closing(
+        run_on_ray(job.ray, job.llm_arguments, job.params, identity, rows, tally.left)
+    ) as results:
+        for result in results:
+            keep(result)
+
+
+@contextmanager
+def _journal(job: FileJob, source: Path, total: int) -> Iterator[Journal | None]:
+    """`None` for an output that cannot be read back, such as a pipe."""
+    path = job.output_path
+    if path is None or path == _STANDARD_STREAM or path.is_fifo() or path.parent == Path("/dev"):
+        yield None
+        return
+    if path.is_dir() or path.suffix.lower() == ".csv":
+        raise InputError(f"--output should be a .jsonl or .parquet file, not {path}.")
+    if path.is_file() and path.samefile(source):
+        raise InputError(f"{path} is the input too. Give --output another file.")
+    if path.suffix.lower() != ".parquet":
+        with Journal(path, total, job.overwrite) as journal:
+            yield journal
+            journal.finish()
+        return
+
+    from endstop.batch import parquet_output
+
+    partial = parquet_output.journal_path(path)
+    is_restored = path.is_file() and path.stat().st_size and not (job.overwrite or partial.exists())
+    if is_restored:
+        parquet_output.restore_journal(path, partial)
+    with Journal(partial, total, job.overwrite) as journal:
+        before = journal.done_count
+        try:
+            yield journal
+        except BaseException:
+            if is_restored and journal.done_count == before:
+                partial.unlink()
+            raise
+        journal.finish()
+        if journal.done_count:
+            parquet_output.write_parquet(partial, path)
+        partial.unlink()
+
+
+@contextmanager
+def _stream(path: Path | None) -> Iterator[Any]:
+    if path is None or path == _STANDARD_STREAM:
+        yield sys.stdout
+        return
+    with path.open("a", encoding="utf-8", newline="\n") as file:
+        yield file
 
 
 @contextmanager
@@ -76,66 +162,3 @@ def _rereadable(path: Path) -> Iterator[Path]:
         with piped as source, copy.open("wb") as target:
             shutil.copyfileobj(source, target)
         yield copy
-
-
-def _check_output(path: Path, source: Path, overwrite: bool) -> None:
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Give --output a file.")
-    if path.suffix.lower() in (".csv", ".parquet"):
-        raise InputError(f"The output is JSON Lines, so {path.name} should end in .jsonl.")
-    if path.is_file() and path.samefile(source):
-        raise InputError(f"{path} is the input too. Give --output another file.")
-    if path.is_file() and path.stat().st_size and not overwrite:
-        raise InputError(f"{path} exists. Give another file, or --overwrite to replace it.")
-
-
-@contextmanager
-def _open_output(path: Path | None) -> Iterator[TextIO]:
-    if path is None:
-        yield sys.stdout
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", encoding="utf-8", newline="\n") as file:
-        yield file
-
-
-class _Tally:
-    def __init__(self, input_path: Path, total: int) -> None:
-        self.failed = 0
-        self.progress = Progress(
-            *Progress.get_default_columns(),
-            MofNCompleteColumn(),
-            console=terminal.console,
-            transient=True,
-            redirect_stdout=False,
-            disable=not terminal.console.is_terminal,
-        )
-        self._bar = self.progress.add_task("Rows", total=total)
-        self._input_path, self._total = input_path, total
-        self._rows = self._tokens = 0
-        self._reasons: Counter[str] = Counter()
-        self._started = self._logged = time.perf_counter()
-
-    def add(self, result: RowResult) -> None:
-        self._rows += 1
-        if result.error:
-            self.failed += 1
-            terminal.report(f"{self._input_path}, {result.place}: {result.error}")
-        for record in result.records:
-            self._reasons[record["finish_reason"]] += 1
-            self._tokens += len(record["token_ids"])
-        self.progress.advance(self._bar)
-        now = time.perf_counter()
-        if self.progress.disable and now - self._logged > _SECONDS_BETWEEN_LOG_LINES:
-            self._logged = now
-            terminal.report(f"{self._rows:,} of {terminal.count(self._total, 'row')}")
-
-    def summary(self) -> str:
-        seconds = time.perf_counter() - self._started
-        reasons = ", ".join(f"{count:,} {reason}" for reason, count in self._reasons.most_common())
-        failures = f", {self.failed:,} failed" if self.failed else ""
-        return (
-            f"{self._rows - self.failed:,} of {terminal.count(self._total, 'row')} done{failures}. "
-            f"Finish reasons: {reasons or 'none'}. {terminal.count(self._tokens, 'token')} "
-            f"in {seconds:.1f} s, {self._tokens / seconds:,.1f} tokens/s."
-        )

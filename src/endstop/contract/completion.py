@@ -42,6 +42,11 @@ class Completion:
         def __post_init__(self, params):
             self.params = params
 
+    @property
+    def weight_versions(self) -> list[dict[str, Any]]:
+        """Which weights made which tokens: `{"version", "start", "end"}`, if the engine tells."""
+        return list(self.extra.get("weight_versions", ()))
+
     def to_dict(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self)}
 

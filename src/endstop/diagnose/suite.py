@@ -162,8 +162,9 @@ def _distribution(subject: Subject, probe: Probe, case: Distribution) -> _Compar
 
 
 def _logprobs(subject: Subject, probe: Probe, mode: str) -> _Comparison:
-    settings = {"temperature": 0.5, "top_k": 2, "logprobs": 0, "logprobs_mode": mode}
-    [answer] = _roll(subject, probe, max_tokens=6, **settings)
+    [answer] = _roll(
+        subject, probe, max_tokens=6, temperature=0.5, top_k=2, logprobs=0, logprobs_mode=mode
+    )
 
     def logprobs_in(mode: str) -> list[float]:
         weights = {face: p if mode == "raw" else p**2 for face, p in _CHANCES.items()}

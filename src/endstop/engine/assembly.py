@@ -13,6 +13,7 @@ from endstop.engine.options import EngineOptions
 from endstop.engine.pages import PAGE_TOKENS, PagePool
 from endstop.engine.runner import Runner
 from endstop.engine.runner_choice import choose_runner
+from endstop.engine.weights import WeightTable
 
 _CPU_CACHE_BYTES = 4 << 30
 _SHARE_OF_FREE_GPU_MEMORY = 0.7
@@ -20,11 +21,14 @@ _SHARE_OF_FREE_GPU_MEMORY = 0.7
 
 @torch.inference_mode()
 def build_engine(checkpoint: Checkpoint, options: EngineOptions, context_length: int) -> Engine:
-    model = load_model(checkpoint, options)
+    model = load_model(checkpoint.model, options, checkpoint.trust_remote_code, checkpoint.revision)
+    weights = WeightTable(model)
     runners = [choose_runner(model, options.runner)]
     draft = _draft_checkpoint(checkpoint, options)
     if draft:
-        runners.append(choose_runner(load_model(draft, options), "auto"))
+        runners.append(
+            choose_runner(load_model(draft.model, options, draft.trust_remote_code), "auto")
+        )
     if options.draft and any(runner.name != "packed" for runner in runners):
         raise RefusedError(
             "The local backend refuses draft: a model here needs the native runner, whose cache "
@@ -44,7 +48,14 @@ def build_engine(checkpoint: Checkpoint, options: EngineOptions, context_length:
         drafter = DraftModel(runners[1], page_count, draft.usable_context(None), vocab_size)
     pool = PagePool(page_count, shares_prefixes=runners[0].name == "packed")
     return Engine(
-        checkpoint, options, runners[0], pool, drafter, model.device, min(room, context_length)
+        checkpoint,
+        options,
+        runners[0],
+        weights,
+        pool,
+        drafter,
+        model.device,
+        min(room, context_length),
     )
 
 

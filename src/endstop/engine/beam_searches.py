@@ -33,6 +33,13 @@ class BeamSearches:
                 self._end(search)
             search.readers.remove(reader)
 
+    def restart(self) -> None:
+        """Scores from different weights cannot be compared."""
+        for search in list(self._by_request.values()):
+            self._end(search)
+            for reader in search.readers:
+                self.add(reader)
+
     def fail(self, beam: Sequence, error: EndstopError) -> list[Outcome]:
         search = self.of_beam[beam]
         self._end(search)

@@ -3,6 +3,7 @@
 Between the model's forward pass and the step's last read, nothing waits for the device.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -20,6 +21,7 @@ from endstop.engine.pages import PagePool
 from endstop.engine.runner import Runner
 from endstop.engine.scheduler import Scheduler
 from endstop.engine.sequence import Sequence, Span
+from endstop.engine.weights import WeightTable
 from endstop.kernels import layout as at
 from endstop.sampling.batch import sample_batch
 from endstop.sampling.devices import kernels_for
@@ -47,6 +49,7 @@ class Engine:
         checkpoint: Checkpoint,
         options: EngineOptions,
         runner: Runner,
+        weights: WeightTable,
         pool: PagePool,
         drafter: Drafter | None,
         device: torch.device,
@@ -57,6 +60,7 @@ class Engine:
             pool, options.max_batch_tokens, options.max_sequences, runner.splits_prompts
         )
         self.steps = 0
+        self._weights, self._version = weights, "default"  # as vLLM and SGLang name theirs
         self._pool, self._drafter, self._draft_tokens = pool, drafter, options.draft_tokens
         self._kernels = kernels_for(device)
         self._finisher = Finisher(checkpoint, checkpoint.vocab_size, device, self._kernels.finish)
@@ -72,6 +76,14 @@ class Engine:
         self.scheduler.remove(sequence)
         if self._drafter:
             self._drafter.forget(sequence)
+
+    def update_weights(self, tensors: Mapping[str, torch.Tensor], version: str) -> None:
+        """Running sequences are computed again, so each later logprob is the new weights' own."""
+        self._weights.replace(tensors)
+        self._version = version
+        self._searches.restart()
+        self.scheduler.preempt_all()
+        self._pool.forget_prefixes()
 
     @torch.inference_mode()
     def step(self) -> list[Outcome]:
@@ -114,7 +126,15 @@ class Engine:
             self._offer(beam, logits[beam.first_row], token_ids.tolist(), logprobs.tolist(), judged)
         for each in work:
             outcomes += self._fail(each.span.sequence, each.error) if each.error else ()
-        return outcomes + self._searches.advance(each.span.sequence for each in beams)
+        outcomes += self._searches.advance(each.span.sequence for each in beams)
+        for sequence, chunk in outcomes:
+            if isinstance(chunk, Chunk):
+                end = max(
+                    len(sequence.output_token_ids), len(chunk.token_ids)
+                )  # a beam comes whole
+                extent = {"start": end - len(chunk.token_ids), "end": end}
+                chunk.extra["weight_versions"] = [{"version": self._version, **extent}]
+        return outcomes
 
     def _prepare(self, spans: list[Span[Sequence]]) -> list[_Work]:
         """Add drafts to the spans, and work out what is banned at each place to be drawn."""

@@ -5,25 +5,26 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from endstop.checkpoint import Checkpoint
 from endstop.contract.errors import CheckpointError, SettingError
 from endstop.engine.options import EngineOptions
 
 Model = Any  # a transformers causal LM
 
 
-def load_model(checkpoint: Checkpoint, options: EngineOptions) -> Model:
+def load_model(
+    name: str, options: EngineOptions, trust_remote_code: bool, revision: str | None = None
+) -> Model:
     device = _device(options.device)
     dtype = "float32" if options.dtype == "auto" and device.type == "cpu" else options.dtype
-    source = {"revision": checkpoint.revision, "trust_remote_code": checkpoint.trust_remote_code}
+    source = {"revision": revision, "trust_remote_code": trust_remote_code}
     try:
-        config = AutoConfig.from_pretrained(checkpoint.model, **source)
+        config = AutoConfig.from_pretrained(name, **source)
         if config.is_encoder_decoder:
             raise ValueError("it is an encoder-decoder model, and the engine runs causal LMs")
         # transformers' SDPA path drops the cap without a word.
         capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
         model, report = AutoModelForCausalLM.from_pretrained(
-            checkpoint.model,
+            name,
             dtype=dtype,
             attn_implementation="eager" if capped else None,
             output_loading_info=True,
@@ -33,7 +34,7 @@ def load_model(checkpoint: Checkpoint, options: EngineOptions) -> Model:
             raise ValueError(f"it lacks {len(missing)} weights, such as {missing[0]}")
         return model.to(device).eval().requires_grad_(False)
     except Exception as error:
-        raise CheckpointError(f"Cannot load the model {checkpoint.model}: {error}") from error
+        raise CheckpointError(f"Cannot load the model {name}: {error}") from error
 
 
 def _device(name: str) -> torch.device:

@@ -56,6 +56,10 @@ class Scheduler:
         self.spare_tokens = max(0, budget)
         return spans
 
+    def preempt_all(self) -> None:
+        while self._running:
+            self._preempt_newest()
+
     def add_draft(self, span: Span[Sequence], draft: list[int]) -> None:
         """Lengthen a scheduled span, if the step and the pool have room to spare."""
         draft = draft[: self.spare_tokens]
@@ -67,11 +71,14 @@ class Scheduler:
         while sequence in self._running:
             if self._pool.grow(sequence, len(sequence.token_ids)):
                 return True
-            newest, _ = self._running.popitem()
-            self._pool.release(newest)
-            self.add(newest, first=True)
-            self.preemptions += 1
+            self._preempt_newest()
         return False
+
+    def _preempt_newest(self) -> None:
+        newest, _ = self._running.popitem()
+        self._pool.release(newest)
+        self.add(newest, first=True)
+        self.preemptions += 1
 
     def _admit(self) -> Sequence | None:
         sequence = next(iter(self._waiting), None)

@@ -7,6 +7,7 @@ import queue
 import threading
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import Future
 from functools import partial
 
 from endstop.contract.errors import EndstopError, EngineError
@@ -43,6 +44,22 @@ class EngineThread:
         finally:
             del self._readers[sequence]
             self._commands.put(partial(self.engine.remove, sequence))
+
+    async def between_steps(self, work: Callable[[], None]) -> None:
+        done: Future[None] = Future()
+
+        def command() -> None:
+            if done.set_running_or_notify_cancel():
+                try:
+                    work()
+                    done.set_result(None)
+                except Exception as error:
+                    done.set_exception(error)
+
+        if self._failure:
+            raise EngineError(self._failure)
+        self._commands.put(command)
+        await asyncio.wrap_future(done)
 
     def stop(self) -> None:
         """Ask the thread to end after its step. Safe in a finalizer."""

@@ -111,7 +111,10 @@ class PackedLinear(torch.nn.Module):
         self.in_features, self.out_features = linear.in_features, linear.out_features
         self.bias = linear.bias
         self._dtype = linear.weight.dtype
-        self._panels = pack(linear.weight.detach())
+        self.repack(linear.weight.detach())
+
+    def repack(self, weight: torch.Tensor) -> None:
+        self._panels = pack(weight.to("cpu", self._dtype))
 
     @property
     def weight(self) -> torch.Tensor:

@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from importlib.metadata import version
 from pathlib import PurePath
 from typing import Any, TypeVar
 
@@ -14,7 +15,6 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from endstop import __version__
 from endstop.async_llm import AsyncLLM
 from endstop.contract.errors import EndstopError, SettingError
 from endstop.contract.names import quote
@@ -42,7 +42,7 @@ class Limits:
 
 def create_app(renderer: Renderer, llm: AsyncLLM | None, model: str, limits: Limits) -> FastAPI:
     """Without an LLM, it serves only what a tokenizer can."""
-    app, metrics = FastAPI(title="Endstop", version=__version__, redoc_url=None), Metrics()
+    app, metrics = FastAPI(title="Endstop", version=version("endstop"), redoc_url=None), Metrics()
     app.add_middleware(Gate, metrics, limits.api_key, limits.max_body_bytes)
     for kind in (EndstopError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _on_error)

@@ -158,6 +158,11 @@ class Server(ServerConnection):
     def read(self, event: Any, reading: Reading) -> None:
         _read(event, reading, self._incremental)
 
+    async def load_weights(self, folder: str, version: str) -> None:
+        """From 1.0, the server needs --admin-api-key, and that as our api_key."""
+        body = {"model_path": folder, "weight_version": version, "flush_cache": True}
+        await self.http.json("/update_weights_from_disk", body)
+
     def abandon(self, payload: dict[str, Any]) -> None:
         # It notices a dropped connection only after some seconds.
         self.http.post_later("/abort_request", {"rid": payload["rid"]})

@@ -73,6 +73,8 @@ WITHOUT_TOKENIZER: dict[str, Any] = {
 _ENDSTOP_SERVER = DIALECT.changed(
     {"logprobs_mode": d.native("logprobs_mode"), "temperature": d.native("temperature")},
     quirks=(),
+    grammar_text=lambda ebnf, _: ebnf,
+    allows_by="grammar",
     logprob_stages=d.MODE_STAGES,
     picks_logprobs_mode=True,
 )
@@ -126,6 +128,18 @@ class Server(ServerConnection):
             return None
         body = {"model": self.model_name, "prompt": text, "add_special_tokens": False}
         return list((await self.http.json("/tokenize", body))["tokens"])
+
+    async def load_weights(self, folder: str, version: str) -> None:
+        reload = {"method": "reload_weights", "kwargs": {"weights_path": folder}}
+        if await self.http.optional("/is_paused") is None:
+            raise EngineError("To update its weights, start vLLM with VLLM_SERVER_DEV_MODE=1.")
+        await self.http.json("/pause?mode=keep", {})
+        try:
+            await self.http.json("/collective_rpc", reload)
+            await self.http.json("/reset_prefix_cache?reset_running_requests=true", {})
+            await self.http.optional("/update_weight_version", {"new_version": version})
+        finally:
+            await self.http.json("/resume", {})
 
     def payload(self, leg: d.Leg) -> dict[str, Any]:
         fields = _sampling_params(self.dialect, leg)

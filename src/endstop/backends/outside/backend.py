@@ -6,6 +6,7 @@ import random
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from endstop.backends.outside import probing
@@ -14,8 +15,8 @@ from endstop.backends.outside.connection import Connection
 from endstop.backends.outside.dialect import Leg
 from endstop.backends.outside.plan import Plan
 from endstop.backends.outside.review import mode_to_ask_for, review
-from endstop.backends.protocol import Job, Opening
-from endstop.contract.errors import EngineError, EngineUnavailableError, SettingError
+from endstop.backends.protocol import Job, Opening, Weights
+from endstop.contract.errors import EngineError, EngineUnavailableError, RefusedError, SettingError
 from endstop.contract.params import SamplingParams
 from endstop.contract.sample import Chunk
 from endstop.contract.support import Verdict
@@ -43,7 +44,8 @@ class OutsideBackend:
         connection = self.connection
         await self._retrying(connection.start)
         await self._retrying(lambda: probing.check_tokenizer(connection, self._checkpoint))
-        self._slots = asyncio.Semaphore(self._options.max_concurrency or connection.concurrency)
+        if not hasattr(self, "_slots"):  # a pool starts a replica again after a failure
+            self._slots = asyncio.Semaphore(self._options.max_concurrency or connection.concurrency)
         served, limit = connection.context_length, self._max_model_len
         known = [length for length in (served, limit) if length]
         self.context_length = min(known) if known else self._checkpoint.usable_context(None)
@@ -54,6 +56,15 @@ class OutsideBackend:
 
     async def close(self) -> None:
         await self.connection.close()
+
+    async def update_weights(self, weights: Weights, version: str) -> None:
+        load = getattr(self.connection, "load_weights", None)
+        if load is None or not isinstance(weights, Path):
+            raise RefusedError(
+                f"The {self.name} backend refuses these weights: only vLLM's and SGLang's servers "
+                "take any, and only as a folder that they can read."
+            )
+        await load(str(weights), version)
 
     async def review(self, job: Job) -> list[Verdict]:
         job = self._fitted(job)
@@ -85,7 +96,7 @@ class OutsideBackend:
                     if len(bans.output) > before[0]:
                         _log.info("Resuming a request after: %s", error)
                         return  # the driver resumes, and knows that the seed replays no more
-                    await self._pause_or_raise(error, failures := failures + 1)
+                    await pause_or_raise(error, failures := failures + 1, self._options.max_retries)
                     continue
                 failures = 0
                 if before == (len(bans.output), len(bans.rejected)):
@@ -143,15 +154,16 @@ class OutsideBackend:
             try:
                 return await attempt()
             except EngineUnavailableError as error:
-                await self._pause_or_raise(error, failures := failures + 1)
+                await pause_or_raise(error, failures := failures + 1, self._options.max_retries)
 
-    async def _pause_or_raise(self, error: EngineUnavailableError, failures: int) -> None:
-        if failures > self._options.max_retries:
-            raise error
-        pause = _FIRST_PAUSE_SECONDS * 2 ** min(failures - 1, 10) * random.uniform(0.5, 1)
-        pause = min(_LONGEST_PAUSE_SECONDS, max(pause, error.retry_after))
-        _log.info("Trying again in %.1f s after: %s", pause, error)
-        await asyncio.sleep(pause)
+
+async def pause_or_raise(error: EngineUnavailableError, failures: int, max_retries: int) -> None:
+    if failures > max_retries:
+        raise error
+    pause = _FIRST_PAUSE_SECONDS * 2 ** min(failures - 1, 10) * random.uniform(0.5, 1)
+    pause = min(_LONGEST_PAUSE_SECONDS, max(pause, error.retry_after))
+    _log.info("Trying again in %.1f s after: %s", pause, error)
+    await asyncio.sleep(pause)
 
 
 def _placed(extra: dict[str, Any], start: int, end: int) -> dict[str, Any]:

@@ -1,0 +1,137 @@
+"""A JSON Lines output that a job can go on with after any interruption.
+
+Rows are appended whole, so only the file's end can be damaged. Each line has a fingerprint of its
+row and of the job's settings, which keeps other results from being mixed in.
+"""
+
+import json
+import os
+import sys
+from array import array
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
+
+from endstop.batch.output import FORMAT_VERSION, json_line
+from endstop.contract.errors import InputError
+
+_LINE_START = b'{"id": '
+
+
+class Journal:
+    def __init__(self, path: Path, row_count: int, overwrite: bool) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self.path, self.done_count = path, 0
+        self._file = path.open("a+b", buffering=0)
+        # By row: where its lines are, and its fingerprint. A row that is missing has no length.
+        self._starts, self._lengths, self._fingerprints = (
+            array("Q", [0]) * row_count for _ in range(3)
+        )
+        self._size, self._last_row, self._is_in_order = 0, -1, True
+        try:
+            self._lock()
+            if overwrite:
+                self._file.truncate(0)
+            self._scan()
+        except BaseException:
+            self._file.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._file.close()
+
+    def has(self, row: int) -> bool:
+        return bool(self._lengths[row])
+
+    def check(self, row: int, fingerprint: str) -> None:
+        if self.has(row) and self._fingerprints[row] != int(fingerprint, 16):
+            raise self._foreign(
+                f"its row {row} came from other settings, another model or another input"
+            )
+
+    def drop_torn_end(self) -> None:
+        self._file.truncate(self._size)
+
+    def append(self, records: list[dict[str, Any]]) -> None:
+        data = "".join(map(json_line, records)).encode()
+        written = 0
+        while written < len(data):
+            written += self._file.write(data[written:])
+        self._note(records[0], len(data))
+
+    def finish(self) -> None:
+        """Put the rows in order, if a later run filled a gap."""
+        os.fsync(self._file.fileno())
+        if not self._is_in_order:
+            with self.path.open("rb") as source:
+                places = zip(self._starts, self._lengths, strict=True)
+                replace_whole(self.path, (_read_at(source, *place) for place in places))
+
+    def _lock(self) -> None:
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"Another job is writing {self.path}.") from None
+            except OSError:
+                pass  # some network file systems have no locks
+
+    def _scan(self) -> None:
+        pending, samples = 0, 0  # of a row whose lines have not all been seen
+        with self.path.open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                if not line.endswith(b"\n") and _LINE_START.startswith(
+                    line.rstrip(b"\0")[: len(_LINE_START)]
+                ):
+                    break
+                try:
+                    record = json.loads(line)
+                    is_ours = (
+                        record["format_version"] == FORMAT_VERSION and record["index"] == samples
+                    )
+                    is_ours = (
+                        is_ours
+                        and record["request_index"] >= 0
+                        and not self.has(record["request_index"])
+                    )
+                    pending, samples = pending + len(line), samples + 1
+                    if is_ours and samples == record["n"]:
+                        self._note(record, pending)
+                        pending = samples = 0
+                except (ValueError, LookupError, TypeError, OverflowError):
+                    is_ours = False
+                if not is_ours:
+                    raise self._foreign(f"its line {number} is not a result for this input")
+
+    def _note(self, record: dict[str, Any], length: int) -> None:
+        row = record["request_index"]
+        self._starts[row], self._lengths[row] = self._size, length
+        self._fingerprints[row] = int(record["fingerprint"], 16)
+        self._is_in_order &= row > self._last_row
+        self._size, self._last_row, self.done_count = self._size + length, row, self.done_count + 1
+
+    def _foreign(self, why: str) -> InputError:
+        return InputError(f"{self.path} exists, and {why}. Give another file, or --overwrite.")
+
+
+def replace_whole(path: Path, parts: Iterable[bytes]) -> None:
+    """The path holds either what it held, or all the parts."""
+    draft = path.with_name(f"{path.name}.tmp")
+    try:
+        with draft.open("wb") as file:
+            file.writelines(parts)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _read_at(file: Any, start: int, length: int) -> bytes:
+    file.seek(start)
+    return bytes(file.read(length))
