@@ -1,11 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-READY := .venv/.ready
+READY := .venv/.dev-installed
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 .PHONY: demo test test-engines engine bench lint lock
 
-demo: $(READY)
+demo: .venv/.local-installed
 	$(BIN)/endstop generate $(DEMO_MODEL) --input examples/prompts.jsonl \
 		--output build/demo.jsonl --overwrite --greedy --max-tokens 48 --stop ', 12'
 	@$(BIN)/python examples/show_completions.py build/demo.jsonl
@@ -42,8 +42,9 @@ lint: $(READY)
 lock:
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
 
-$(READY): pyproject.toml constraints.txt
+# The stem is the extra to install.
+.venv/.%-installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Endstop needs Python 3.11 or later: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
 	touch $@

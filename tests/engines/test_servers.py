@@ -188,7 +188,10 @@ def test_update_weights_from_a_folder(server, probe_folder, tmp_path):
     save_file(weights, changed / "model.safetensors", {"format": "pt"})
     try:
         assert server.llm.generate(script("aa"), max_tokens=2)[0].text == "aa"
+        running = server.llm.stream(script("c"), max_tokens=300)
+        next(running)
         server.llm.update_weights(changed, "next")
+        assert len(list(running)[-1].completion.token_ids) == 300
         [done] = server.llm.generate(script("aa"), max_tokens=2)  # a stale cache would give "aa"
         assert (done.text, done.weight_versions) == (
             "bb",

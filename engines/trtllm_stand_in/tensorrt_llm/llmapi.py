@@ -102,6 +102,11 @@ class RequestOutput:
         self._llm, self._prompt, self._params = llm, prompt, params
         self._responses = asyncio.Queue()
         self._engine = asyncio.create_task(self._decode(streaming))
+        self._engine.add_done_callback(self._report_failure)
+
+    def _report_failure(self, task):
+        if not task.cancelled() and task.exception():
+            self._responses.put_nowait(RequestError(str(task.exception())))
 
     def abort(self):
         self._engine.cancel()
@@ -113,6 +118,9 @@ class RequestOutput:
         if self.finished:
             raise StopAsyncIteration
         response, params, output = await self._responses.get(), self._params, self.outputs[0]
+        if isinstance(response, RequestError):
+            self.error, self.finished = response, True
+            raise response
         vars(output).update(vars(response))
         if params.detokenize:
             skip = params.skip_special_tokens

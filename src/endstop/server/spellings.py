@@ -60,7 +60,11 @@ def to_sampling_params(params: SamplingParams) -> dict[str, Any]:
     for theirs, name in _CONSTRAINT_NAMES.items():
         if name in wire:
             wire["structured_outputs"] = {theirs: wire.pop(name)}
-    if ours := {name: wire.pop(name) for name in _NOT_VLLMS if name in wire}:
+    ours = {name: wire.pop(name) for name in _NOT_VLLMS if name in wire}
+    if params.stop and params.skip_special_tokens:
+        # vLLM looks for stop strings in its text, which must then hold the special tokens.
+        wire["skip_special_tokens"], ours["skip_special_tokens"] = False, True
+    if ours:
         wire["extra_args"] = {"endstop": ours}
     return wire
 

@@ -161,7 +161,12 @@ class Server(ServerConnection):
     async def load_weights(self, folder: str, version: str) -> None:
         """From 1.0, the server needs --admin-api-key, and that as our api_key."""
         body = {"model_path": folder, "weight_version": version, "flush_cache": True}
-        await self.http.json("/update_weights_from_disk", body)
+        # It cannot flush its cache while a request holds a part of it.
+        await self.http.json("/pause_generation", {"mode": "retract"})
+        try:
+            await self.http.json("/update_weights_from_disk", body)
+        finally:
+            await self.http.json("/continue_generation", {})
 
     def abandon(self, payload: dict[str, Any]) -> None:
         # It notices a dropped connection only after some seconds.
