@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from benchmarks.scripted_server import scripted_server
@@ -25,8 +24,7 @@ if __name__ == "__main__":
         ]
         for rows in (10_000, 100_000):
             source.write_text('{"prompt": "hello", "max_tokens": 16}\n' * rows)
-            started = time.perf_counter()
             _, status, usage = os.wait4(subprocess.Popen(command, stderr=subprocess.DEVNULL).pid, 0)
             assert (status, output.read_bytes().count(b"\n")) == (0, rows)
-            seconds = time.perf_counter() - started
-            print(f"{rows:7,} rows: {seconds:5.1f} s, at most {usage.ru_maxrss >> 10} MiB resident")
+            seconds = usage.ru_utime + usage.ru_stime
+            print(f"{rows:7,} rows: {seconds:5.1f} s of CPU, {usage.ru_maxrss >> 10} MiB resident")

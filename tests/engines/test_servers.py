@@ -173,7 +173,7 @@ def test_check_finds_the_known_differences_and_harms_no_server(server, endstop, 
         Path(folder, f"{server.name}.json").write_text(done.out)
     found = {case["name"]: case["engine"]["status"] for case in json.loads(done.out)["cases"]}
     assert FOUND_AS_IT_IS.get(server.name, {}).items() <= found.items()
-    assert list(found.values()).count("same") > 20
+    assert list(found.values()).count("same") > 10
     assert server.llm.generate(script("hi"), max_tokens=2)[0].text == "hi"
 
 

@@ -95,7 +95,8 @@ class SamplingParams(BaseModel):
 
     def given(self) -> dict[str, Any]:
         """The settings that this layer gives. `SamplingParams(**p.given()) == p`."""
-        return {name: value for name, value in self if name in self.model_fields_set}
+        names = self.model_fields_set
+        return {name: value for name, value in self.__dict__.items() if name in names}
 
     @property
     def constraint(self) -> str | None:

@@ -83,7 +83,9 @@ class RawServer:
                 each async for read in self._http.events("/v1/completions", body) for each in read
             ]
 
-        answer = _answer(self._run("/v1/completions", body, events()), prompt, alone=False)
+        if not (received := self._run("/v1/completions", body, events())):
+            raise RefusedError("The server does not stream.")
+        answer = _answer(received, prompt, alone=False)
         answer.token_ids = answer.token_count = None  # streams differ on where they put ids
         return answer
 

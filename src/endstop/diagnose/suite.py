@@ -66,7 +66,7 @@ def _comparisons(
         return compare(asked, probe, *arguments)
 
     for case in CASES:
-        yield (case.group, case.name, lambda c=case: _scripted(asked, trial_of(c)))
+        yield (case.group, case.name, lambda c=case: _scripted(asked, trial_of(c), c.group))
     for name, (case, streamed) in DERENDERED.items():
         yield ("derender", name, lambda c=case, s=streamed: _derendered(asked, trial_of(c), s))
     for each in DISTRIBUTIONS:
@@ -99,7 +99,7 @@ def _judge(subject: Subject, group: str, name: str, compare: Callable[..., _Comp
     return Finding(group, name, status, str(expected), str(actual), subject.curl)
 
 
-def _scripted(subject: Subject, trial: Trial) -> _Comparison:
+def _scripted(subject: Subject, trial: Trial, group: str) -> _Comparison:
     def both(answer: Answer, how: str) -> _Comparison:
         expected = trial.expected
         ids = expected.token_ids
@@ -126,7 +126,12 @@ def _scripted(subject: Subject, trial: Trial) -> _Comparison:
     expected, actual = both(subject.ask(trial.prompt, trial.settings)[0], "")
     if expected != actual:
         return expected, actual
-    return both(subject.ask_streamed(trial.prompt, trial.settings), "streamed: ")
+    try:
+        return both(subject.ask_streamed(trial.prompt, trial.settings), "streamed: ")
+    except RefusedError:
+        if group == "streaming":
+            raise
+        return expected, actual  # a server that cannot stream is told so once, not in every case
 
 
 def _derendered(subject: Subject, trial: Trial, streamed: bool) -> _Comparison:
