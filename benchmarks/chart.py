@@ -12,8 +12,8 @@ if __name__ == "__main__":
     rows = ROW.findall((DOCS / "performance.md").read_text(encoding="utf-8"))
     unit, height = WIDTH / max(float(ratio) for _, ratio, _ in rows), STEP * (len(rows) + 2)
     parts = [
-        f'<rect width="100%" height="100%" fill="white"/><text x="10" y="22" font-weight="bold">'
-        f"Times faster than the peer; the line is parity</text>"
+        '<rect width="100%" height="100%" fill="white"/><text x="10" y="22" font-weight="bold">'
+        "Times faster than the peer; the line is parity</text>"
     ]
     for number, (work, ratio, peer) in enumerate(rows, 2):
         y, length = STEP * number, float(ratio) * unit
