@@ -83,13 +83,9 @@ def _run(arguments: dict[str, Any]) -> "Report":
             subjects["engine"], backend = raw, raw.backend
         if backend != ANY_SERVER:
             # A config's own settings would change what the cases must give.
-            neutral: dict[str, Any] = {
-                "params": None,
-                "strict": False,
-                "checkpoint_defaults": False,
-            }
-            llm = LLM(**arguments | neutral | {"model": checkpoint, "backend": backend})
-            subjects["endstop"] = ThroughEndstop(stack.enter_context(llm))
+            arguments = arguments | {"params": None, "strict": False, "checkpoint_defaults": False}
+            arguments |= {"model": checkpoint, "backend": backend}
+            subjects["endstop"] = ThroughEndstop(stack.enter_context(LLM(**arguments)))
         learned = None
         try:
             learned = None if is_probe(checkpoint) else learn_trials(list(subjects.values())[-1])
