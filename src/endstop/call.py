@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Self
 
@@ -13,11 +14,29 @@ from endstop.contract.errors import EndstopError
 Result = Completion | EndstopError
 
 
+class Inbox:
+    """What a stream has yet to yield. Each token passes it, so it is leaner than a `Queue`."""
+
+    def __init__(self) -> None:
+        self.deltas: deque[Delta] = deque()
+        self.first_error: EndstopError | None = None
+        self.waiters: list[asyncio.Future[None]] = []
+
+    def put(self, delta: Delta) -> None:
+        self.deltas.append(delta)
+        self.wake()
+
+    def wake(self) -> None:
+        while self.waiters:
+            if not (waiter := self.waiters.pop()).done():
+                waiter.set_result(None)
+
+
 class Call:
     """Runs records through the driver. `abort` ends them all and keeps their tokens."""
 
     def __init__(self, driver: Driver, streamed: bool) -> None:
-        self.deltas: asyncio.Queue[Delta | EndstopError | None] = asyncio.Queue()
+        self.inbox = Inbox()
         self._driver = driver
         self._streamed = streamed
         self._aborted = False
@@ -30,7 +49,7 @@ class Call:
         assert task is not None
         self._running.add(task)
         try:
-            sink = self.deltas.put_nowait if self._streamed else None
+            sink = self.inbox.put if self._streamed else None
             return await self._driver.run(record, sink, lambda: self._aborted)
         except EndstopError as error:
             return self._failed(error)
@@ -44,8 +63,7 @@ class Call:
                 task.cancel()
 
     def _failed(self, error: EndstopError) -> EndstopError:
-        if self._streamed:
-            self.deltas.put_nowait(error)
+        self.inbox.first_error = self.inbox.first_error or error
         return error
 
 
@@ -59,7 +77,6 @@ class AsyncStream:
         self._call = call
         self._run = run
         self._task: asyncio.Future[list[Result]] | None = None
-        self._error: EndstopError | None = None
 
     def abort(self) -> None:
         """End every sample now. The deltas that remain include each one's `abort` completion."""
@@ -72,27 +89,22 @@ class AsyncStream:
 
     def take_ready(self) -> list[Delta]:
         """The deltas that have arrived, without waiting for more."""
-        ready = []
-        while not self._call.deltas.empty():
-            item = self._call.deltas.get_nowait()
-            if isinstance(item, Delta):
-                ready.append(item)
-            else:
-                self._error = self._error or item
+        ready = list(self._call.inbox.deltas)
+        self._call.inbox.deltas.clear()
         return ready
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Delta:
-        task, deltas = self._started(), self._call.deltas
-        while not (task.done() and deltas.empty()):
-            item = await deltas.get()
-            if isinstance(item, Delta):
-                return item
-            self._error = self._error or item
-        task.result()
-        raise self._error or StopAsyncIteration
+        task, inbox = self._task or self._started(), self._call.inbox
+        while not inbox.deltas:
+            if task.done():
+                task.result()
+                raise inbox.first_error or StopAsyncIteration
+            inbox.waiters.append(waiter := task.get_loop().create_future())
+            await waiter
+        return inbox.deltas.popleft()
 
     async def __aenter__(self) -> Self:
         return self
@@ -107,7 +119,7 @@ class AsyncStream:
 
     def _started(self) -> "asyncio.Future[list[Result]]":
         if self._task is None:
-            deltas = self._call.deltas  # the callback must not keep `self` alive
+            inbox = self._call.inbox  # the callback must not keep `self` alive
             self._task = asyncio.ensure_future(self._run())
-            self._task.add_done_callback(lambda _: deltas.put_nowait(None))
+            self._task.add_done_callback(lambda _: inbox.wake())
         return self._task

@@ -3,17 +3,18 @@ from contextlib import ExitStack
 import pytest
 
 from endstop import LLM, EngineUnavailableError, Request
-from endstop.backends import pool
+from endstop.backends import replica
 from tests.backends.test_http import until
 from tests.engines.behaviours import script
 from tests.support.fake_vllm import FakeVllm, serving
 
 
 @pytest.fixture
-def replicas(probe_checkpoint):
+def replicas(probe_checkpoint, monkeypatch):
+    monkeypatch.setattr(replica, "SECONDS_BETWEEN_CHECKS", 0.05)
     with ExitStack() as stack:
         fakes = [stack.enter_context(serving(FakeVllm())) for _ in range(2)]
-        options = {"engine_logprobs_mode": "raw", "max_retries": 1}
+        options = {"engine_logprobs_mode": "raw", "max_retries": 1, "health_timeout": 1}
         yield (
             fakes,
             stack.enter_context(LLM(probe_checkpoint, "vllm", [f.url for f in fakes], **options)),
@@ -53,8 +54,45 @@ def test_a_replica_killed_in_mid_stream_costs_nothing(replicas):
     assert isinstance(llm.generate(script("a"), return_exceptions=True)[0], EngineUnavailableError)
 
 
-def test_a_replica_that_recovers_is_used_again(replicas, monkeypatch):
-    monkeypatch.setattr(pool, "SECONDS_BETWEEN_CHECKS", 0.05)
+def test_a_replica_that_recovers_is_used_again(replicas):
     (flaky, _), llm = replicas
     flaky.faults, prompts = [503], (script(str(n)) for n in range(100_000))
     assert until(lambda: llm.generate(next(prompts), max_tokens=1) and len(flaky.requests) > 2)
+
+
+@pytest.mark.timeout(60)
+def test_a_frozen_replica_gives_up_its_requests_and_returns_when_it_thaws(replicas, caplog):
+    fakes, llm = replicas
+    requests = [Request(script(f"{n}xyz"), greedy=True, max_tokens=40) for n in range(8)]
+    whole = llm.generate(requests)
+    fakes[0].pause = fakes[1].pause = 0.01
+    stream = llm.stream(requests)
+    deltas = [next(stream) for _ in range(24)]
+    fakes[0].freeze()
+    assert llm.generate(requests) == whole
+    done = [delta.completion for delta in [*deltas, *stream] if delta.completion]
+    assert sorted(done, key=lambda c: c.request_index) == whole
+    assert caplog.text.count(f"{fakes[0].url} did not answer in time") == 1
+    fakes[0].thaw()
+    prompts, fakes[0].pause, fakes[1].pause = (script(f"new{n}") for n in range(100_000)), 0, 0
+    assert until(
+        lambda: (
+            llm.generate(next(prompts), max_tokens=1)
+            and fakes[0].requests[-1]["token_ids"][0] == ord("n")
+        )
+    )
+
+
+def test_a_slow_request_on_a_live_replica_is_left_alone(replicas):
+    fakes, llm = replicas
+    fakes[0].pause = fakes[1].pause = 1.5
+    assert llm.generate(script("a"), max_tokens=1)[0].text == "a"
+    assert len(fakes[0].requests + fakes[1].requests) == 1
+
+
+@pytest.mark.timeout(60)
+def test_a_pool_starts_beside_a_frozen_replica(replicas, probe_checkpoint):
+    fakes, _ = replicas
+    fakes[0].freeze()
+    with LLM(probe_checkpoint, "vllm", [f.url for f in fakes], health_timeout=0.3) as llm:
+        assert llm.generate(script("a"), max_tokens=1)[0].text == "a"

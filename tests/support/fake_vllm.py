@@ -80,7 +80,7 @@ class FakeVllm:
 
 @contextmanager
 def serving(fake):
-    """Serves from a thread, and sets `fake.url` and `fake.kill`."""
+    """Serves from a thread, and sets `fake.url`, `fake.kill`, `fake.freeze` and `fake.thaw`."""
     loop = asyncio.new_event_loop()
     app = web.Application()
     app.add_routes([web.get("/v1/models", fake.models)])
@@ -90,11 +90,14 @@ def serving(fake):
     loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0, backlog=2048).start())
     fake.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
     fake.kill = lambda: asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
+    thawed = threading.Event()
+    fake.freeze, fake.thaw = lambda: loop.call_soon_threadsafe(thawed.wait), thawed.set
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     try:
         yield fake
     finally:
+        fake.thaw()
         with suppress(RuntimeError):
             fake.kill()
         loop.call_soon_threadsafe(loop.stop)

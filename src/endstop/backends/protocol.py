@@ -61,6 +61,12 @@ class Backend(Protocol):
 
 
 @runtime_checkable
+class Checkable(Protocol):
+    async def check_health(self) -> None:
+        """Raise `EngineUnavailableError` if it is down. If it is frozen, so do its requests."""
+
+
+@runtime_checkable
 class Updatable(Protocol):
     async def update_weights(self, weights: Weights, version: str) -> None:
         """Load the weights and clear the prefix cache. Later tokens report this version."""

@@ -57,6 +57,9 @@ class OutsideBackend:
     async def close(self) -> None:
         await self.connection.close()
 
+    async def check_health(self) -> None:
+        await self.connection.check_health()
+
     async def update_weights(self, weights: Weights, version: str) -> None:
         load = getattr(self.connection, "load_weights", None)
         if load is None or not isinstance(weights, Path):

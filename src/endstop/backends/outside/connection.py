@@ -39,6 +39,9 @@ class Connection(ABC):
     async def close(self) -> None:  # noqa: B027
         """Free what the connection holds."""
 
+    async def check_health(self) -> None:  # noqa: B027
+        """See `Checkable`."""
+
     async def tokenize(self, text: str) -> list[int] | None:
         """The engine's own ids for a text, if it can tell."""
         return None

@@ -2,47 +2,35 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
-import aiohttp
 import msgspec
-from yarl import URL
 
+from endstop.backends.outside.http_socket import HttpSocket
+from endstop.backends.outside.origin import Origin
 from endstop.contract.errors import EngineError, EngineUnavailableError, SettingError
 
-_CONNECT_SECONDS = 10
-_IDLE_SECONDS = 4  # under uvicorn's 5, so that a pooled connection is not closed as we use it
 _FAREWELL_SECONDS = 2
 _LONGEST_MESSAGE = 1000
 
 
 class HttpClient:
     def __init__(self, engine: str, url: str, api_key: str | None, timeout: float) -> None:
-        try:
-            parsed = URL(url if "://" in url else f"http://{url}")
-        except ValueError:
-            parsed = URL()
-        if parsed.scheme not in ("http", "https") or not parsed.host:
-            raise SettingError("url should look like http://host:port.")
-        if parsed.user or parsed.password or parsed.query:
-            raise SettingError("url may not hold credentials or a query. Give api_key instead.")
-        if api_key and not (api_key.isascii() and api_key.isprintable()):
-            raise SettingError("The API key has a character that a header cannot hold.")
-        self.url = str(parsed).rstrip("/").removesuffix("/v1")
+        self._origin = Origin(url, api_key)
+        self.url = self._origin.url
         self._name = f"{engine} at {self.url}"
         self._api_key = api_key
         self._timeout = timeout
-        self._sessions: dict[asyncio.AbstractEventLoop, aiohttp.ClientSession] = {}
         self._farewells: set[asyncio.Task[None]] = set()
 
     async def json(self, route: str, body: Any = None) -> Any:
         """GET, or POST if there is a body."""
-        with self._typed_errors():
-            async with asyncio.timeout(self._timeout), await self._send(route, body) as response:
-                data = await response.read()
-                return self._checked(self._decode(data)) if data.strip() else None
+        async with self._reply(route, body) as socket:
+            data = await socket.read_body()
+        return self._checked(self._decode(data)) if data.strip() else None
 
     async def optional(self, route: str, body: Any = None) -> Any:
         """The same for a route that the server may lack, which gives `None`."""
@@ -55,18 +43,14 @@ class HttpClient:
 
     async def events(self, route: str, body: Any) -> AsyncGenerator[Iterator[Any], None]:
         """Yield the events of each network read. Closing the generator drops the connection."""
-        with self._typed_errors():
-            async with asyncio.timeout(self._timeout):
-                response = await self._send(route, body)
-            pending, content = b"", response.content
-            watchdog = _Watchdog(content, self._timeout)
-            try:
-                while data := await content.readany():
+        async with self._reply(route, body) as socket:
+            pending = b""
+            while (data := socket.take()) is not None:
+                if data:
                     *lines, pending = (pending + data).split(b"\n")
                     yield self._events_in(lines)
-            finally:
-                watchdog.timer.cancel()
-                response.release()
+                else:
+                    await socket.arrival()
 
     def _events_in(self, lines: list[bytes]) -> Iterator[Any]:
         """One at a time: a list of thousands would set off the garbage collector."""
@@ -86,6 +70,21 @@ class HttpClient:
             message = f"{self._name} answered with something that is not JSON: {text[:200]!r}"
             raise EngineError(self._safe(message)) from None
 
+    async def check_health(self, seconds: float) -> None:
+        """Any answer will do. If the server gives none to anyone, fail all that waits on it."""
+        asked = time.monotonic()
+        with self._typed_errors():
+            try:
+                socket = await self._origin.send("/v1/models", None, seconds)
+                try:
+                    await socket.read_body()
+                finally:
+                    self._origin.release(socket)
+            except TimeoutError:
+                if not self._origin.has_answered_since(asked):
+                    self._origin.drop_connections(TimeoutError())
+                    raise
+
     def post_later(self, route: str, body: Any) -> None:
         """Send a farewell, such as an abort, whose failure does not matter."""
 
@@ -103,44 +102,42 @@ class HttpClient:
     async def close(self) -> None:
         if pending := [task for task in self._farewells if not task.get_loop().is_closed()]:
             await asyncio.wait(pending)
-        while self._sessions:
-            with suppress(RuntimeError):  # its loop has closed
-                await self._sessions.popitem()[1].close()
+        self._origin.drop_connections()
 
-    async def _send(self, route: str, body: Any) -> aiohttp.ClientResponse:
+    @asynccontextmanager
+    async def _reply(self, route: str, body: Any) -> AsyncIterator[HttpSocket]:
+        """The socket of a request that succeeded, with the body still to read."""
         try:
             data = None if body is None else msgspec.json.encode(body)
         except TypeError as error:
             raise SettingError(f"extra is not JSON: {error}.") from None
-        response = await self._session().request(
-            "GET" if body is None else "POST", self.url + route, data=data, allow_redirects=False
-        )
-        if response.status < 300:
-            return response
-        async with response:
-            text = (await response.read()).decode(errors="replace")
+        with self._typed_errors():
+            socket = await self._origin.send(route, data, self._timeout)
+            try:
+                if socket.status >= 300:
+                    raise await self._refusal(socket)
+                yield socket
+            finally:
+                self._origin.release(socket)
+
+    @contextmanager
+    def _typed_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except TimeoutError:
+            raise self.unavailable("did not answer in time.") from None
+        except OSError as error:
+            raise self.unavailable(f"cannot be reached: {error}") from None
+
+    async def _refusal(self, socket: HttpSocket) -> EngineError:
+        text = (await socket.read_body()).decode(errors="replace")
         with suppress(ValueError):
             text = _message_in(json.loads(text)) or text
-        failure = self._error(response.status, text)
+        failure = self._error(socket.status, text)
         if isinstance(failure, EngineUnavailableError):
             with suppress(ValueError):
-                failure.retry_after = float(response.headers.get("Retry-After", ""))
-        raise failure
-
-    def _session(self) -> aiohttp.ClientSession:
-        loop = asyncio.get_running_loop()
-        if loop not in self._sessions:
-            headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
-            if self._api_key:
-                headers["Authorization"] = f"Bearer {self._api_key}"
-            self._sessions[loop] = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
-                headers=headers,
-                timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
-                read_bufsize=1 << 20,
-                cookie_jar=aiohttp.DummyCookieJar(),
-            )
-        return self._sessions[loop]
+                failure.retry_after = float(socket.headers.get(b"retry-after", b""))
+        return failure
 
     def _checked(self, reply: Any) -> Any:
         """An error that comes after the headers has its status in the body."""
@@ -161,32 +158,6 @@ class HttpClient:
     def _safe(self, message: str) -> str:
         message = message.replace(self._api_key, "[API key]") if self._api_key else message
         return message[:_LONGEST_MESSAGE]
-
-    @contextmanager
-    def _typed_errors(self) -> Iterator[None]:
-        # `from None`: aiohttp's errors hold the request's headers, and so the key.
-        try:
-            yield
-        except TimeoutError:
-            raise self.unavailable("did not answer in time.") from None
-        except (aiohttp.ClientError, OSError) as error:
-            cause = getattr(error, "message", None) or error
-            raise self.unavailable(f"cannot be reached: {cause}") from None
-
-
-class _Watchdog:
-    """Fails a stream that falls silent. aiohttp's own read time-out sets a timer for each token."""
-
-    def __init__(self, content: aiohttp.StreamReader, seconds: float) -> None:
-        self._content, self._seconds = content, seconds
-        self._look(-1)
-
-    def _look(self, bytes_before: int) -> None:
-        received = self._content.total_bytes
-        if received == bytes_before:
-            self._content.set_exception(TimeoutError())
-        else:
-            self.timer = asyncio.get_running_loop().call_later(self._seconds, self._look, received)
 
 
 def _is_error(reply: Any) -> bool:

@@ -21,6 +21,7 @@ from endstop.contract.sample import Chunk
 class ServerOptions(CommonOptions):
     api_key: SecretStr | None = None
     timeout: PositiveFloat = 3600  # of silence; a reply that is not streamed is silent to its end
+    health_timeout: PositiveFloat = 60
     served_model_name: str | None = None
 
 
@@ -75,6 +76,9 @@ class ServerConnection(Connection):
 
     async def close(self) -> None:
         await self.http.close()
+
+    async def check_health(self) -> None:
+        await self.http.check_health(self.options.health_timeout)
 
     async def find_model(self) -> dict[str, Any]:
         """Settle `model_name` from /v1/models, and return that model's card."""
