@@ -34,3 +34,7 @@ sed -i \
   -e 's/^\( *if \)cls.get_cpu_architecture() == CpuArchEnum.X86 and not HAS_TRITON:/\1False:/' \
   -e 's/return not HAS_TRITON and cls.get_cpu_architecture() != CpuArchEnum.X86/return not HAS_TRITON/' \
   "$packages/vllm/platforms/cpu.py"
+
+# On a CPU with AVX-512 or AMX it would look for kernels that this build lacks.
+wider='torch\.cpu\._is_(avx512|amx)[a-z0-9_]*_supported\(\)'
+grep -rlE --include='*.py' "$wider" "$packages/vllm" | xargs sed -i -E "s/$wider/False/g"
