@@ -100,8 +100,9 @@ def serve(
     port: int | None = None,
     arguments: Sequence[str] = (),
     log: Path | None = None,
+    started: list[subprocess.Popen] | None = None,
 ) -> Iterator[str]:
-    """Run the engine's server, and yield its URL once it is ready.
+    """Run the engine's server, and yield its URL once it is ready. `started` gets its processes.
 
     Dynamo runs over an SGLang server: its own, or the one whose URL is in `arguments`.
     """
@@ -115,6 +116,8 @@ def serve(
             stack.enter_context(running(command, environment(engine, scratch), output))
             for command in _commands(engine, model, port, list(arguments), scratch)
         ]
+        if started is not None:
+            started += processes
         url = f"http://{HOST}:{port}"
         deadline = time.monotonic() + _START_SECONDS
         while not _is_ready(engine, url):

@@ -1,8 +1,12 @@
 """Checks that the tests make on every path, in this process or in an engine's own."""
 
+import shutil
+import tempfile
 import time
 import warnings
 from dataclasses import replace
+
+from safetensors.numpy import load_file, save_file
 
 from endstop import Request
 from endstop.diagnose.case import Outcome, Staged
@@ -53,3 +57,28 @@ def settled(counter):
     while time.sleep(1) or (now := counter()) != last:
         last = now
     return last
+
+
+def check_weight_updates(llm, probe_folder):
+    """The changed weights echo b for a."""
+    with tempfile.TemporaryDirectory() as changed:
+        shutil.copytree(probe_folder, changed, dirs_exist_ok=True)
+        weights = load_file(f"{changed}/model.safetensors")
+        weights["model.embed_tokens.weight"][97] = weights["model.embed_tokens.weight"][98]
+        save_file(weights, f"{changed}/model.safetensors", {"format": "pt"})
+        assert llm.generate(script("aa"), max_tokens=2)[0].text == "aa"
+        running = llm.stream(script("c"), max_tokens=600)
+        next(running)
+        llm.update_weights(changed, "next")
+    try:
+        spanning = list(running)[-1].completion
+        old, new = spanning.weight_versions
+        assert (old["start"], old["end"], new["end"]) == (0, new["start"], 600), (old, new)
+        assert (old["version"], new["version"]) == ("default", "next"), (old, new)
+        [ended] = llm.generate(script("aa"), max_tokens=2)  # a stale cache would give "aa"
+        [cut_off] = llm.generate(script("aa!"), max_tokens=LONG, min_tokens=1, stop="!")
+        for done in (ended, cut_off):
+            whole = {"version": "next", "start": 0, "end": len(done.token_ids)}
+            assert (done.text, done.weight_versions) == ("bb", [whole]), done
+    finally:
+        llm.update_weights(probe_folder)

@@ -7,7 +7,12 @@ import threading
 from endstop import LLM
 from endstop.diagnose.suite import run_suite
 from engines import launch
-from tests.engines.behaviours import crowded_differences, script, tokens_wasted_on_a_hidden_stop
+from tests.engines.behaviours import (
+    check_weight_updates,
+    crowded_differences,
+    script,
+    tokens_wasted_on_a_hidden_stop,
+)
 from tests.engines.declared import DECLARED, surprises
 
 
@@ -36,6 +41,7 @@ def vllm(folder):
     with LLM(folder, "vllm", params={"logprobs_mode": "processed"}, **options) as llm:
         check(llm, DECLARED["vllm"] - {"processed logprobs"} | {"raw logprobs"}, tokens_generated)
         check_wrapping(folder, "vllm", llm.backend.connection.engine)
+        check_weight_updates(llm, folder)
 
 
 def sglang(folder):
@@ -50,6 +56,7 @@ def sglang(folder):
         assert engine.generate(**own)["text"] == "hi"
         with LLM(folder, "sglang", engine=engine) as llm:
             check(llm, DECLARED["sglang"])
+            check_weight_updates(llm, folder)
             llm.generate(script("a!b!"), greedy=True, max_tokens=1900, min_tokens=2, stop="!")
         assert engine.generate(**own)["text"] == "hi"
         engine.loop.run_until_complete(asyncio.sleep(1))  # its load report lags

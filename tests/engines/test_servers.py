@@ -5,14 +5,13 @@ import itertools
 import json
 import os
 import re
-import shutil
+import signal
 import urllib.request
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from safetensors.numpy import load_file, save_file
 
 from endstop import LLM, EngineError, Request
 from endstop.diagnose.case import Staged
@@ -20,7 +19,12 @@ from endstop.diagnose.cases import CASES
 from endstop.diagnose.probe import Probe
 from endstop.diagnose.suite import run_suite
 from engines.launch import serve
-from tests.engines.behaviours import crowded_differences, script, tokens_wasted_on_a_hidden_stop
+from tests.engines.behaviours import (
+    check_weight_updates,
+    crowded_differences,
+    script,
+    tokens_wasted_on_a_hidden_stop,
+)
 from tests.engines.declared import DECLARED, surprises
 from tests.support.openai_llm import OpenAiLLM
 from tests.support.served import Served, served
@@ -177,25 +181,36 @@ def test_check_finds_the_known_differences_and_harms_no_server(server, endstop, 
     assert server.llm.generate(script("hi"), max_tokens=2)[0].text == "hi"
 
 
-def test_update_weights_from_a_folder(server, probe_folder, tmp_path):
-    if server.name not in ("vllm", "sglang"):
+def test_update_weights_from_a_folder(server, probe_folder):
+    if server.backend in ("vllm", "sglang"):
+        check_weight_updates(server.llm, probe_folder)
+    else:
         with pytest.raises(ValueError, match="refuses these weights"):
-            server.llm.update_weights({})
-        return
-    changed = shutil.copytree(probe_folder, tmp_path / "changed")
-    weights = load_file(changed / "model.safetensors")
-    weights["model.embed_tokens.weight"][97] = weights["model.embed_tokens.weight"][98]
-    save_file(weights, changed / "model.safetensors", {"format": "pt"})
-    try:
-        assert server.llm.generate(script("aa"), max_tokens=2)[0].text == "aa"
-        running = server.llm.stream(script("c"), max_tokens=300)
-        next(running)
-        server.llm.update_weights(changed, "next")
-        assert len(list(running)[-1].completion.token_ids) == 300
-        [done] = server.llm.generate(script("aa"), max_tokens=2)  # a stale cache would give "aa"
-        assert (done.text, done.weight_versions) == (
-            "bb",
-            [{"version": "next", "start": 0, "end": 2}],
+            server.llm.update_weights(probe_folder)
+
+
+def test_a_replica_killed_in_mid_stream_costs_nothing(server, probe_folder, tmp_path):
+    if server.name != "vllm":
+        pytest.skip("one engine is enough for this")
+    requests = [
+        Request(script(f"{n}界xyz"), temperature=n % 2, max_tokens=150, logprobs=0)
+        for n in range(8)
+    ]
+    whole = server.llm.generate(requests)
+    with ExitStack() as stack:
+        processes = []
+        other = stack.enter_context(
+            serve("vllm", probe_folder, None, [], tmp_path / "log", processes)
         )
-    finally:
-        server.llm.update_weights(probe_folder)
+        llm = stack.enter_context(LLM(probe_folder, "vllm", [server.url, other]))
+        stream = llm.stream(requests)
+        deltas = []
+        while len({delta.request_index for delta in deltas}) < len(requests):
+            deltas.append(next(stream))
+        assert llm.backend._replicas[1].load == 4
+        os.killpg(processes[0].pid, signal.SIGKILL)
+        done = {d.request_index: d.completion for d in [*deltas, *stream] if d.completion}
+    for expected in whole:
+        got = done[expected.request_index]
+        assert (got.token_ids, got.text) == (expected.token_ids, expected.text)
+        assert got.logprobs == pytest.approx(expected.logprobs, abs=1e-3)

@@ -9,6 +9,8 @@ from aiohttp import web
 
 from endstop.diagnose.probe import PERIOD
 
+_CONTROL_ROUTES = "is_paused|pause|resume|collective_rpc|reset_prefix_cache|update_weight_version"
+
 
 class FakeVllm:
     def __init__(self):
@@ -17,7 +19,7 @@ class FakeVllm:
         self.requests, self.peers = [], set()
         self.running = self.most_running = self.tokens = 0
         self.pause = 0
-        self.key = None
+        self.key = self.version = None
 
     async def models(self, request):
         if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
@@ -26,11 +28,18 @@ class FakeVllm:
             )
         return web.json_response({"data": [{"id": "served", "max_model_len": 4096}]})
 
+    async def control(self, request):
+        """The routes of a weight update."""
+        if request.path == "/update_weight_version":
+            self.version, self.tokens_at_update = (await request.json())["new_version"], self.tokens
+        return web.json_response({})
+
     async def generate(self, request):
         body = await request.json()
         if body["token_ids"] == [0]:  # the feature check
             return web.json_response({"choices": []})
         self.requests.append(body)
+        self.tokens_at_request = self.tokens
         self.peers.add(request.transport.get_extra_info("peername"))
         self.running += 1
         self.most_running = max(self.most_running, self.running)
@@ -73,7 +82,10 @@ class FakeVllm:
             stops = token in params.get("stop_token_ids", ())
             reason = "stop" if stops else "length" if count == params["max_tokens"] else None
             logprobs = {"content": [{"logprob": -len(tokens), "top_logprobs": []}]}
-            yield {"token_ids": [token], "logprobs": logprobs, "finish_reason": reason}
+            choice = {"token_ids": [token], "logprobs": logprobs, "finish_reason": reason}
+            if reason and self.version:
+                choice["weight_versions"] = [{"version": self.version, "start": 0, "end": count}]
+            yield choice
             if stops:
                 return
 
@@ -85,6 +97,7 @@ def serving(fake):
     app = web.Application()
     app.add_routes([web.get("/v1/models", fake.models)])
     app.add_routes([web.post("/inference/v1/generate", fake.generate)])
+    app.router.add_route("*", f"/{{_:{_CONTROL_ROUTES}}}", fake.control)
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
     loop.run_until_complete(runner.setup())
     loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0, backlog=2048).start())

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from endstop.backends import weight_versions
 from endstop.backends.protocol import Job
 from endstop.contract.completion import Completion, Delta, TopLogprobs
 from endstop.contract.errors import EngineError, PromptError
@@ -61,7 +62,7 @@ class Record:
                 chunk.prompt_top_logprobs if params.prompt_logprobs else None
             )
         if chunk.extra:
-            self._extra = _merged_extra(self._extra, chunk.extra)
+            self._add_extra(chunk.extra)
         return self._delta(text, before)
 
     def abort(self) -> Delta:
@@ -105,6 +106,14 @@ class Record:
             index=self.sample.index,
         )
 
+    def _add_extra(self, extra: dict[str, Any]) -> None:
+        """Later values replace earlier ones, but the ranges of weight versions add up."""
+        key, earlier = weight_versions.KEY, self._extra
+        self._extra = earlier | extra
+        if key in extra:
+            later = weight_versions.clipped(extra[key], len(self.matcher.token_ids))
+            self._extra[key] = weight_versions.merged(earlier.get(key, []), later)
+
     def _check_logprobs(self, chunk: Chunk) -> None:
         count, asked = len(chunk.token_ids), self.sample.params.logprobs
         if len(chunk.logprobs or ()) != count:
@@ -113,14 +122,3 @@ class Record:
             )
         if asked and len(chunk.top_logprobs or ()) != count:
             raise EngineError("The engine did not give top logprobs for each token.")
-
-
-def _merged_extra(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
-    """Later values replace earlier ones, but the ranges of weight versions add up."""
-    ranges: list[dict[str, Any]] = []
-    for each in [*earlier.get("weight_versions", ()), *later.get("weight_versions", ())]:
-        if ranges and ranges[-1]["version"] == each["version"]:
-            ranges[-1]["end"] = each["end"]
-        else:
-            ranges.append(dict(each))
-    return earlier | later | ({"weight_versions": ranges} if ranges else {})

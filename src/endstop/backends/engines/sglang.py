@@ -57,6 +57,7 @@ DIALECT = d.Dialect(
     logprob_stages={"tempered": d.MODE_STAGES["tempered"], "raw": d.RAW_AFTER_EDITS},
 )
 _INCREMENTAL_FLAGS = ("incremental_streaming_output", "stream_output")  # new name, old name
+_PAUSE = {"mode": "retract"}  # it cannot flush its cache while a request holds a part of it
 _IGNORED_SEED = d.approximate(
     None, "this version ignores seeds", "start it with --enable-deterministic-inference"
 )
@@ -101,6 +102,10 @@ def _request(dialect: d.Dialect, leg: d.Leg) -> dict[str, Any]:
         "logprob_start_len": 0 if scores_prompt else -1,
         "top_logprobs_num": params.logprobs or params.prompt_logprobs or 0,
     }
+
+
+def _update(folder: str, version: str) -> dict[str, Any]:
+    return {"model_path": folder, "weight_version": version, "flush_cache": True}
 
 
 def _read(event: dict[str, Any], reading: Reading, incremental: bool) -> None:
@@ -160,11 +165,9 @@ class Server(ServerConnection):
 
     async def load_weights(self, folder: str, version: str) -> None:
         """From 1.0, the server needs --admin-api-key, and that as our api_key."""
-        body = {"model_path": folder, "weight_version": version, "flush_cache": True}
-        # It cannot flush its cache while a request holds a part of it.
-        await self.http.json("/pause_generation", {"mode": "retract"})
+        await self.http.json("/pause_generation", _PAUSE)
         try:
-            await self.http.json("/update_weights_from_disk", body)
+            await self.http.json("/update_weights_from_disk", _update(folder, version))
         finally:
             await self.http.json("/continue_generation", {})
 
@@ -199,6 +202,21 @@ class InProcess(InProcessConnection):
     async def tokenize(self, text: str) -> list[int] | None:
         tokenizer = self.engine.tokenizer_manager.tokenizer
         return tokenizer and list(tokenizer.encode(text, add_special_tokens=False))
+
+    async def load_weights(self, folder: str, version: str) -> None:
+        inputs = self.require("sglang.srt.managers.io_struct")
+        update = inputs.UpdateWeightFromDiskReqInput(**_update(folder, version))
+
+        async def load(manager: Any) -> None:
+            await manager.pause_generation(inputs.PauseGenerationReqInput(**_PAUSE))
+            try:
+                succeeded, message, *_ = await manager.update_weights_from_disk(update)
+            finally:
+                await manager.continue_generation(inputs.ContinueGenerationReqInput())
+            if not succeeded:
+                raise EngineError(f"SGLang did not load the weights: {message}")
+
+        await self.on_engine_loop(load(self.engine.tokenizer_manager))
 
     def owner_loop(self) -> asyncio.AbstractEventLoop | None:
         # Its first request ties it to a loop. A user's engine must stay on its own.

@@ -4,6 +4,7 @@ import asyncio
 import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import asdict
 from typing import Any
 
 from endstop.backends.outside import dialect as d
@@ -148,7 +149,7 @@ class Server(ServerConnection):
             fields = with_extra(fields, leg, self.dialect)
             return request | {"token_ids": leg.prompt_token_ids, "sampling_params": fields}
         by_id = {"return_token_ids": True, "return_tokens_as_token_ids": True}
-        fields |= request | by_id | {"prompt": leg.prompt_token_ids}
+        fields |= request | by_id | {"prompt": leg.prompt_token_ids, "return_weight_versions": True}
         return with_extra(fields, leg, self.dialect)
 
     def read(self, event: Any, reading: Reading) -> None:
@@ -218,6 +219,19 @@ class InProcess(InProcessConnection):
         tokenizer = getattr(self.engine, "tokenizer", None) if self.dialect.has("stop") else None
         return tokenizer and list(tokenizer.encode(text, add_special_tokens=False))
 
+    async def load_weights(self, folder: str, version: str) -> None:
+        async def load(engine: Any) -> None:
+            await engine.pause_generation(mode="keep")
+            try:
+                await engine.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+                await engine.reset_prefix_cache(reset_running_requests=True)
+                if hasattr(engine, "update_weight_version"):
+                    await engine.update_weight_version(version)
+            finally:
+                await engine.resume_generation()
+
+        await self.on_engine_loop(load(self.engine))
+
     def owner_loop(self) -> asyncio.AbstractEventLoop | None:
         handler = self.engine.output_handler
         return handler and handler.get_loop()  # type: ignore[no-any-return]
@@ -242,6 +256,8 @@ class InProcess(InProcessConnection):
                 token_ids = list(output.token_ids)
                 chunk = from_logprob_maps(token_ids, output.logprobs or (), leg.params.logprobs)
                 chunk.aborted = output.finish_reason == "abort"
+                if spans := getattr(output, "weight_versions", None):
+                    chunk.extra["weight_versions"] = list(map(asdict, spans))
                 if (count := leg.params.prompt_logprobs) is not None:
                     rows = list(result.prompt_logprobs)[1:]
                     values = [{t: each.logprob for t, each in row.items()} for row in rows]

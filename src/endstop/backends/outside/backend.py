@@ -5,10 +5,11 @@ import logging
 import random
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from endstop.backends import weight_versions
 from endstop.backends.outside import probing
 from endstop.backends.outside.bans import Bans
 from endstop.backends.outside.connection import Connection
@@ -29,6 +30,13 @@ _PLAIN_REDRAWS = 8  # on an engine that cannot ban, before the next best token i
 _MOST_REDRAWS = 64
 
 
+@dataclass(eq=False)
+class _Loaded:
+    """The weights from one update to the next."""
+
+    version: str | None = None
+
+
 class OutsideBackend:
     replays_seeds = False
 
@@ -38,6 +46,7 @@ class OutsideBackend:
         self._checkpoint = opening.checkpoint
         self._max_model_len = opening.max_model_len
         self._options = connection.options
+        self._loaded = _Loaded()
         self._mode: asyncio.Future[str | None] | None = None
 
     async def start(self) -> None:
@@ -64,10 +73,12 @@ class OutsideBackend:
         load = getattr(self.connection, "load_weights", None)
         if load is None or not isinstance(weights, Path):
             raise RefusedError(
-                f"The {self.name} backend refuses these weights: only vLLM's and SGLang's servers "
+                f"The {self.name} backend refuses these weights: only vLLM and SGLang "
                 "take any, and only as a folder that they can read."
             )
+        self._loaded = _Loaded()
         await load(str(weights), version)
+        self._loaded = _Loaded(version)
 
     async def review(self, job: Job) -> list[Verdict]:
         job = self._fitted(job)
@@ -84,13 +95,13 @@ class OutsideBackend:
             if sample.params.prompt_logprobs is not None and not bans.output:
                 yield await self._score_prompt(job)
             while True:  # the driver closes this generator at the sample's end
-                before = len(bans.output), len(bans.rejected)
+                before, loaded = (len(bans.output), len(bans.rejected)), self._loaded
                 try:
                     async with aclosing(self._run(job, plan.next_leg(bans), bans)) as chunks:
                         async for chunk in chunks:
                             kept = bans.take(chunk.token_ids)
-                            if chunk.extra:
-                                chunk.extra = _placed(chunk.extra, before[0], len(bans.output))
+                            if chunk.extra or loaded.version:
+                                chunk.extra = self._placed(chunk, loaded, before[0], bans)
                             if kept < len(chunk.token_ids):
                                 yield chunk.head(kept)
                                 break
@@ -119,6 +130,20 @@ class OutsideBackend:
         ):
             return probing.best_allowed(self.connection, leg, bans.allowed())
         return self.connection.run(leg)
+
+    def _placed(self, chunk: Chunk, loaded: _Loaded, start: int, bans: Bans) -> dict[str, Any]:
+        """The extras of a leg that began at `start`, under the weights `loaded`."""
+        # A later leg's other extras describe only a part of the sample.
+        extra, key = {} if start else chunk.extra, weight_versions.KEY
+        if told := chunk.extra.get(key):
+            if told[-1]["version"] != loaded.version:  # someone else updates them too
+                loaded.version = None
+            return extra | {key: weight_versions.shifted(told, start)}
+        if loaded is self._loaded and loaded.version:
+            # An engine tells only at a request's end, which one that we cut off never reaches.
+            whole = {"version": loaded.version, "start": start, "end": len(bans.output)}
+            return extra | {key: [whole]}
+        return extra
 
     def _fitted(self, job: Job) -> Job:
         """A top-k of the whole vocabulary means off, and fails an assertion in some engines."""
@@ -167,15 +192,3 @@ async def pause_or_raise(error: EngineUnavailableError, failures: int, max_retri
     pause = min(_LONGEST_PAUSE_SECONDS, max(pause, error.retry_after))
     _log.info("Trying again in %.1f s after: %s", pause, error)
     await asyncio.sleep(pause)
-
-
-def _placed(extra: dict[str, Any], start: int, end: int) -> dict[str, Any]:
-    """A leg's extras, with its weight versions counted from the sample's first token."""
-    ranges = [
-        each | {"start": start + each["start"], "end": min(end, start + each["end"])}
-        for each in extra.get("weight_versions", ())
-        if start + each["start"] < end
-    ]
-    # A later leg's other extras describe only a part of the sample.
-    others = {} if start else {k: v for k, v in extra.items() if k != "weight_versions"}
-    return others | {"weight_versions": ranges} if ranges else others

@@ -3,7 +3,7 @@
 import asyncio
 import importlib
 import threading
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from types import ModuleType
 from typing import Any
@@ -57,6 +57,15 @@ class InProcessConnection(Connection):
             async with aclosing(chunks):
                 async for chunk in chunks:
                     yield chunk
+
+    async def on_engine_loop(self, work: Coroutine[Any, Any, None]) -> None:
+        owner = self.owner_loop()
+        with self._typed_errors():
+            if owner is None or owner is asyncio.get_running_loop():
+                await work
+                return
+            with self._lent_loop.running(owner):
+                await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, owner))
 
     def require(self, module: str) -> ModuleType:
         try:

@@ -1,0 +1,61 @@
+import random
+
+import pytest
+
+from endstop import LLM, Request
+from endstop.backends import weight_versions
+from tests.engines.behaviours import script
+from tests.support.fake_vllm import FakeVllm, serving
+
+CUT_OFF = Request(script("ab!"), max_tokens=1000, min_tokens=1, stop="!")
+
+
+def test_merging_agrees_with_a_version_for_each_token():
+    randomness = random.Random(0)
+    for _ in range(300):
+        ranges, by_token = [], {}
+        for _ in range(5):
+            start, version = randomness.randrange(8), randomness.choice("ab")
+            end = start + randomness.randint(1, 4)
+            ranges = weight_versions.merged(
+                ranges, [{"version": version, "start": start, "end": end}]
+            )
+            by_token = {token: each for token, each in by_token.items() if token < start}
+            by_token |= dict.fromkeys(range(start, end), version)
+        told = [(t, each["version"]) for each in ranges for t in range(each["start"], each["end"])]
+        assert told == sorted(by_token.items())
+        assert len(ranges) == sum(by_token.get(t - 1) != each for t, each in by_token.items())
+
+
+@pytest.fixture
+def served(probe_checkpoint):
+    with serving(FakeVllm()) as fake, LLM(probe_checkpoint, "vllm", fake.url) as llm:
+        fake.pause = 0.005
+        yield fake, llm
+
+
+def test_a_request_that_is_cut_off_gets_a_version_only_where_it_is_known(served):
+    fake, llm = served
+    assert llm.generate(CUT_OFF)[0].weight_versions == []
+    llm.update_weights("folder", "one")
+    assert llm.generate(CUT_OFF)[0].weight_versions == [{"version": "one", "start": 0, "end": 3}]
+
+    stream = llm.stream(script("a"), max_tokens=1000)
+    next(stream)
+    llm.update_weights("folder", "two")
+    made = fake.tokens_at_update - fake.tokens_at_request
+    for _ in range(made + 1):
+        next(stream)
+    [spanning] = stream.close()
+    [known] = spanning.weight_versions
+    assert known["version"] == "one"
+    assert 0 < known["end"] <= made < len(spanning.token_ids)
+
+
+def test_the_version_is_no_longer_assumed_once_someone_else_has_updated(served):
+    fake, llm = served
+    llm.update_weights("folder", "ours")
+    fake.version = "theirs"
+    [ended] = llm.generate(script("a"), max_tokens=2)
+    assert ended.weight_versions == [{"version": "theirs", "start": 0, "end": 2}]
+    assert llm.generate(CUT_OFF)[0].weight_versions == []
