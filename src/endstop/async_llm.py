@@ -74,7 +74,7 @@ class AsyncLLM:
         self.backend = backend
         self._driver = Driver(backend, model, strict)
         self._arrivals = self._updates = 0
-        self._calls: dict[Call, asyncio.Future[list[Result]]] = {}
+        self._calls: dict[Call, asyncio.Future[list[Result]] | None] = {}
         self._start_lock = asyncio.Lock()
         self._started = self._closed = False
 
@@ -165,8 +165,8 @@ class AsyncLLM:
         """End everything in flight. Each sample comes back as `abort`, with its tokens."""
         for call in self._calls:
             call.abort()
-        if self._calls:
-            await asyncio.wait(self._calls.values())
+        if running := list(filter(None, self._calls.values())):
+            await asyncio.wait(running)
 
     async def start(self) -> None:
         """Reach the engine now. Otherwise the first request does."""
@@ -198,9 +198,10 @@ class AsyncLLM:
         await self.close()
 
     async def _run(self, call: Call, records: _Records) -> list[Result]:
-        await self.start()
-        self._calls[call] = running = asyncio.gather(*map(call.run, records()))
+        self._calls[call] = None  # so that an abort reaches it while the backend starts
         try:
+            await self.start()
+            self._calls[call] = running = asyncio.gather(*map(call.run, records()))
             return await running
         finally:
             del self._calls[call]

@@ -111,3 +111,41 @@ def test_a_stream_finishes_the_other_samples_before_it_raises(byte_checkpoint):
         assert deltas[-1].completion.text == "a界 "
         with pytest.raises(GenerationError):
             llm.generate(["", "x"], stop="END")
+
+
+def test_an_abort_while_the_engine_winds_up_keeps_the_last_delta(byte_checkpoint):
+    class SlowToClose(ScriptedBackend):
+        async def generate(self, job):
+            try:
+                yield Chunk(self.script)
+            finally:
+                self.is_closing.set()
+                await asyncio.sleep(3600)
+
+    async def main():
+        backend = SlowToClose(SCRIPT)
+        backend.is_closing = asyncio.Event()
+        async with AsyncLLM(byte_checkpoint, backend) as llm:
+            first = asyncio.ensure_future(anext(stream := llm.stream("x", stop="END")))
+            await backend.is_closing.wait()
+            stream.abort()
+            return await first
+
+    last = asyncio.run(main())
+    assert (last.text, last.token_ids) == ("a界 ", list(SCRIPT[:8]))
+    assert last.completion.finish_reason == "stop"
+
+
+@pytest.mark.parametrize("how", ["abort", "close"])
+def test_an_abort_reaches_a_call_that_waits_for_the_backend_to_start(byte_checkpoint, how):
+    async def main():
+        may_start, backend = asyncio.Event(), ScriptedBackend(SCRIPT)
+        backend.start = may_start.wait
+        llm = AsyncLLM(byte_checkpoint, backend)
+        call = asyncio.create_task(llm.generate("x", stop="END"))
+        await asyncio.sleep(0)
+        await getattr(llm, how)()
+        may_start.set()
+        return (await call)[0].finish_reason, backend.emitted
+
+    assert asyncio.run(main()) == ("abort", 0)

@@ -1,5 +1,7 @@
+import asyncio
 import logging
 import os
+import resource
 import signal
 import threading
 import time
@@ -7,7 +9,7 @@ import traceback
 
 import pytest
 
-from endstop import LLM, EngineError, EngineUnavailableError, Request, SettingError
+from endstop import LLM, AsyncLLM, EngineError, EngineUnavailableError, Request, SettingError
 from endstop.backends.outside import backend
 from tests.engines.behaviours import script
 from tests.support.fake_vllm import FakeVllm, serving
@@ -163,3 +165,21 @@ def test_a_server_of_another_kind_or_none(fake, probe_checkpoint):
 def test_paths_that_are_not_there(probe_checkpoint, backend, url, message):
     with pytest.raises((EngineError, SettingError), match=message):
         LLM(probe_checkpoint, backend, url)
+
+
+def test_an_async_llm_serves_one_event_loop_after_another(fake, probe_checkpoint):
+    llm = AsyncLLM(probe_checkpoint, "vllm", fake.url, max_concurrency=2)
+    for _ in range(2):
+        done = asyncio.run(llm.generate([script("hi")] * 6, max_tokens=2))
+        assert [each.text for each in done] == ["hi"] * 6
+    asyncio.run(llm.close())
+
+
+def test_more_requests_at_once_than_the_soft_limit_on_open_files(fake, connect):
+    before, fake.pause = resource.getrlimit(resource.RLIMIT_NOFILE), 0.2
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, before[1]))
+    try:
+        with connect(max_retries=0) as llm:
+            assert len(llm.generate([script("a")] * 300, max_tokens=2)) == 300
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)

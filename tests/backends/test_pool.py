@@ -1,9 +1,11 @@
+import threading
+import time
 from contextlib import ExitStack
 
 import pytest
 
 from endstop import LLM, EngineUnavailableError, Request
-from endstop.backends import replica
+from endstop.backends.pool import replica
 from tests.backends.test_http import until
 from tests.engines.behaviours import script
 from tests.support.fake_vllm import FakeVllm, serving
@@ -96,3 +98,59 @@ def test_a_pool_starts_beside_a_frozen_replica(replicas, probe_checkpoint):
     fakes[0].freeze()
     with LLM(probe_checkpoint, "vllm", [f.url for f in fakes], health_timeout=0.3) as llm:
         assert llm.generate(script("a"), max_tokens=1)[0].text == "a"
+
+
+@pytest.mark.parametrize("status", [429, 500])
+def test_a_replica_that_fails_every_request_costs_none(replicas, monkeypatch, status):
+    monkeypatch.setattr(replica, "SECONDS_BETWEEN_CHECKS", 2)
+    (broken, _), llm = replicas
+    llm.update_weights("w1")
+    broken.faults = [status] * 1000
+    done = llm.generate([script(letter) for letter in "abcdefgh"], max_tokens=1)
+    assert "".join(each.text for each in done) == "abcdefgh"
+    assert broken.loads == ["w1"]
+
+
+@pytest.mark.timeout(60)
+def test_requests_that_queue_for_a_frozen_replica_are_never_sent_to_it(replicas, probe_checkpoint):
+    fakes, _ = replicas
+    options = {"health_timeout": 0.3, "max_concurrency": 2}
+    with LLM(probe_checkpoint, "vllm", [f.url for f in fakes], **options) as llm:
+        fakes[0].freeze()
+        assert len(llm.generate(script("a"), n=12, max_tokens=1)) == 12
+    fakes[0].thaw()
+    time.sleep(0.3)
+    assert len(fakes[0].requests) <= 2
+
+
+def prompts_until_served_by(llm, fake):
+    prompts, before = (script(str(n)) for n in range(100_000)), len(fake.requests)
+    assert until(lambda: llm.generate(next(prompts), max_tokens=1) and fake.requests[before + 1 :])
+
+
+@pytest.mark.parametrize(("restarts", "loads"), [(True, ["w1", "w1"]), (False, ["w1"])])
+def test_a_replica_that_returns_gets_the_weights_only_if_it_lost_them(replicas, restarts, loads):
+    (flaky, _), llm = replicas
+    llm.update_weights("w1")
+    flaky.faults, flaky.version = [503], "default" if restarts else flaky.version
+    prompts_until_served_by(llm, flaky)
+    assert (flaky.loads, flaky.version) == (loads, "1")
+
+
+def test_a_replica_that_fails_during_an_update_does_not_go_back_to_the_old_weights(replicas):
+    (fast, slow), llm = replicas
+    llm.update_weights("w1")
+    slow.load_seconds = 1
+    (updating := threading.Thread(target=llm.update_weights, args=["w2"])).start()
+    assert until(lambda: fast.version == "2")
+    fast.faults = [503]
+    prompts_until_served_by(llm, fast)
+    updating.join()
+    assert fast.loads == slow.loads == ["w1", "w2"]
+
+
+def test_a_preamble_that_was_sent_alone_does_not_draw_every_prompt(replicas):
+    fakes, llm = replicas
+    llm.generate(preamble := script("a"), max_tokens=1)
+    llm.generate([[*preamble, token] for token in range(200)], max_tokens=1)
+    assert min(len(fake.requests) for fake in fakes) > 50

@@ -101,3 +101,23 @@ def test_samples_and_later_turns_share_their_prefix(byte_checkpoint):
         unshared = llm.generate([Request(prompt, n=8, seed=0), turn])
     for ours, expected in zip([*first, later], unshared, strict=True):
         assert ours.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+
+
+def test_a_bad_word_that_the_model_has_no_token_for_harms_nobody(tmp_path):
+    with LLM(models.save_tiny(tmp_path, "llama", vocab_size=257)) as llm:
+        plain, banning = llm.generate(
+            ["hi", Request("hi", bad_words="<|tool|>")], greedy=True, max_tokens=5
+        )
+    assert plain.token_ids == banning.token_ids
+
+
+def test_a_step_that_fails_in_the_sampler_does_not_stop_the_engine(tiny, monkeypatch):
+    def out_of_memory(*arguments):
+        raise torch.OutOfMemoryError("no room")
+
+    with monkeypatch.context() as patched:
+        patched.setattr("endstop.engine.engine.sample_batch", out_of_memory)
+        for settings in ({}, {"beam_width": 2}):
+            [error] = tiny.generate("hi", max_tokens=2, return_exceptions=True, **settings)
+            assert "OutOfMemoryError: no room" in str(error)
+    assert len(tiny.generate("hi", max_tokens=2, ignore_eos=True)[0].token_ids) == 2

@@ -48,6 +48,7 @@ def test_each_token_has_the_logprob_of_the_version_that_made_it(tmp_path, runner
     [
         ({"model.norm.wieght": torch.ones(32)}, "Did you mean"),
         ({"lm_head.weight": torch.ones(3)}, "shape"),
+        ({"model.layers.0.input_layernorm.weight": torch.ones(32).to_sparse()}, "dense"),
     ],
 )
 def test_a_bad_update_changes_nothing(tiny, bad, message):
@@ -55,3 +56,22 @@ def test_a_bad_update_changes_nothing(tiny, bad, message):
     with pytest.raises(CheckpointError, match=message):
         tiny.update_weights({"model.norm.weight": torch.zeros(32)} | bad)
     assert tiny.generate(PROMPT, max_tokens=2, **SETTINGS)[0].token_ids == before
+
+
+@pytest.mark.parametrize("settings", [{"greedy": True}, {"beam_width": 2}])
+def test_an_update_in_mid_prompt_scores_the_whole_prompt_anew(tiny_folder, tmp_path, settings):
+    new = models.plain_model(models.save_tiny(tmp_path, "llama", 1))
+    with LLM(tiny_folder, max_batch_tokens=16) as llm:
+        engine = llm.backend.thread.engine
+        step = engine.step
+
+        def step_then_update():
+            outcomes, engine.step = step(), step
+            engine.update_weights(new.state_dict(), "1")
+            return outcomes
+
+        engine.step = step_then_update
+        [done] = llm.generate(PROMPT, max_tokens=2, prompt_logprobs=0, **settings)
+    rows = models.plain_logprobs(new, PROMPT)
+    expected = [float(rows[place, token]) for place, token in enumerate(PROMPT[1:])]
+    assert done.prompt_logprobs == pytest.approx(expected, abs=1e-3)

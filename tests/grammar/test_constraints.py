@@ -79,6 +79,7 @@ def test_special_tokens_are_banned_unless_named(tiny):
     ("settings", "text", "complete"),
     [
         ({"regex": "abcd", "stop": "cd"}, "ab", False),
+        ({"regex": "ab", "stop_token_ids": [260], "logit_bias": {260: 100}}, "ab", True),
         ({"regex": "abcd", "stop": "cd", "include_stop_str_in_output": True}, "abcd", True),
         ({"regex": "ab(cd)?", "stop": "cd", "min_tokens": 3}, "ab", True),
         ({"regex": "ab", "max_tokens": 2}, "ab", True),

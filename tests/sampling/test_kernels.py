@@ -126,3 +126,12 @@ def test_finish_reasons_equal_the_stop_matchers_in_a_mixed_batch(kernels):
             if not matcher.finish_reason:
                 live.append((sample, matcher, state))
     assert len(seen) == 4
+
+
+@pytest.mark.parametrize("count", [1, 5, 100])
+def test_top_logprobs_take_the_lowest_ids_among_ties(kernels, count):
+    logits = torch.randn(4, 3000, generator=torch.Generator().manual_seed(0)).round()
+    row = Row(SamplingParams(temperature=0, logprobs=count))
+    draws = sample_batch(logits.to(DEVICE), [row] * 4, kernels.sample).to_host()
+    for values, draw in zip(logits.tolist(), draws, strict=True):
+        assert list(draw.top_logprobs) == sorted(range(3000), key=lambda i: -values[i])[:count]

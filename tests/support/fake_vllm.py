@@ -9,7 +9,7 @@ from aiohttp import web
 
 from endstop.diagnose.probe import PERIOD
 
-_CONTROL_ROUTES = "is_paused|pause|resume|collective_rpc|reset_prefix_cache|update_weight_version"
+_CONTROL_ROUTES = "is_paused|pause|resume|collective_rpc|reset_prefix_cache|.*weight_.*"
 
 
 class FakeVllm:
@@ -18,7 +18,8 @@ class FakeVllm:
         self.faults = []
         self.requests, self.peers = [], set()
         self.running = self.most_running = self.tokens = 0
-        self.pause = 0
+        self.pause = self.load_seconds = 0
+        self.loads = []
         self.key = self.version = None
 
     async def models(self, request):
@@ -30,9 +31,12 @@ class FakeVllm:
 
     async def control(self, request):
         """The routes of a weight update."""
+        if request.path == "/collective_rpc":
+            await asyncio.sleep(self.load_seconds)
+            self.loads.append((await request.json())["kwargs"]["weights_path"].rpartition("/")[2])
         if request.path == "/update_weight_version":
             self.version, self.tokens_at_update = (await request.json())["new_version"], self.tokens
-        return web.json_response({})
+        return web.json_response({"weight_version": self.version})
 
     async def generate(self, request):
         body = await request.json()

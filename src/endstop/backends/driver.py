@@ -29,12 +29,12 @@ class Driver:
         self, record: Record, sink: DeltaSink | None, is_aborted: Callable[[], bool]
     ) -> Completion:
         """Generate to the end. A cancel while `is_aborted()` ends the sample as `abort`."""
-        job, last = None, None
+        job = None
         try:
             if not is_aborted():
                 grammar = await self._grammars.get(record.sample.params)
                 job = Job(record.sample, grammar, streamed=sink is not None)
-                last = await self._generate(job, record, sink)
+                await self._generate(job, record, sink)
         except asyncio.CancelledError:
             if not is_aborted():
                 raise
@@ -42,14 +42,14 @@ class Driver:
             raise
         except Exception as error:
             raise EngineError(f"{self._backend.name}: {type(error).__name__}: {error}") from error
-        last = last or record.abort()
+        last = record.end()
         last.completion = record.completion(job)
         if sink:
             sink(last)
         return last.completion
 
-    async def _generate(self, job: Job, record: Record, sink: DeltaSink | None) -> Delta | None:
-        """Returns the last delta, or nothing if the engine gave the request up."""
+    async def _generate(self, job: Job, record: Record, sink: DeltaSink | None) -> None:
+        """Until the sample ends or the engine gives it up. The last delta is left to `run`."""
         matcher = record.matcher
         # An engine that stops where the contract does not is asked again from there.
         while not matcher.finish_reason:
@@ -59,14 +59,13 @@ class Driver:
                 async for chunk in chunks:
                     delta = record.add(chunk)
                     if matcher.finish_reason:
-                        return delta
+                        return
                     if sink and delta.token_ids:
                         sink(delta)
                     if chunk.aborted:
-                        return None
+                        return
             if len(matcher.token_ids) == before:
                 raise EngineError(f"{self._backend.name} ended a request without giving a token.")
-        return None
 
     async def _next_job(self, job: Job, record: Record) -> Job:
         sample = record.remainder()

@@ -71,6 +71,9 @@ class Updatable(Protocol):
     async def update_weights(self, weights: Weights, version: str) -> None:
         """Load the weights and clear the prefix cache. Later tokens report this version."""
 
+    async def weight_version(self) -> str | None:
+        """The version that the engine says it has, if it can tell."""
+
 
 def updatable(backend: Backend) -> Updatable:
     if not isinstance(backend, Updatable):

@@ -18,6 +18,7 @@ class Record:
         self.matcher = StopMatcher(vocabulary, sample.params)
         self.seed = sample.params.seed
         self.approximate: list[str] = []
+        self._last_delta: Delta | None = None
         self._logprobs: list[float] = []
         self._top_logprobs: list[TopLogprobs] = []
         self._prompt_logprobs: list[float] | None = None
@@ -63,17 +64,24 @@ class Record:
             )
         if chunk.extra:
             self._add_extra(chunk.extra)
-        return self._delta(text, before)
+        delta = self._delta(text, before)
+        if self.matcher.finish_reason:
+            self._last_delta = delta
+        return delta
 
-    def abort(self) -> Delta:
-        return self._delta(self.matcher.abort(), len(self.matcher.token_ids))
+    def end(self) -> Delta:
+        """The delta that ended the sample. One that has not ended is aborted."""
+        return self._last_delta or self._delta(self.matcher.abort(), len(self.matcher.token_ids))
 
     def completion(self, job: Job | None) -> Completion:
         sample, matcher = self.sample, self.matcher
         assert matcher.finish_reason is not None
         complete = False if sample.params.constraint else None
         if job and job.grammar:
-            complete = job.grammar.is_satisfied_by(matcher.token_ids, matcher.cut_bytes)
+            output, cut_bytes = matcher.token_ids, matcher.cut_bytes
+            if isinstance(matcher.stop_reason, int):  # such a token may have no bytes to cut
+                output, cut_bytes = output[:-1], 0
+            complete = job.grammar.is_satisfied_by(output, cut_bytes)
         whole = self._delta(matcher.text, 0)
         return Completion(
             text=whole.text,

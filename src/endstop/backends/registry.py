@@ -30,7 +30,7 @@ def open_backend(name: str, opening: Opening) -> Backend:
         return open_one(replace(opening, url=urls[0]) if urls else opening)
 
     from endstop.backends.outside.connection import CommonOptions
-    from endstop.backends.pool import Pool
+    from endstop.backends.pool.backend import Pool
 
     retries = parse_options(
         CommonOptions, name, {"max_retries": opening.options.get("max_retries")}

@@ -130,7 +130,8 @@ class Checkpoint(Vocabulary):
             spellings.append(tuple(bare))
             if len(spaced) == len(bare) and spaced[:1] != bare[:1]:
                 spellings.append(tuple(spaced))
-        return tuple(filter(None, spellings))
+        # A token that the model has no embedding for cannot come.
+        return tuple(each for each in spellings if each and max(each) < self.model_vocab_size)
 
     def _checked(self, token_ids: list[Any]) -> list[int]:
         if not token_ids:

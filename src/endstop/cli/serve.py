@@ -17,6 +17,7 @@ from endstop.config import load_config
 from endstop.contract import layers
 from endstop.contract.errors import SettingError
 from endstop.contract.params import SamplingParams
+from endstop.open_files import raise_open_file_limit
 
 
 class RequestParams(StrEnum):
@@ -102,7 +103,7 @@ def serve(
             signal.signal(signal.SIGTERM, lambda *_: None)
             await uvicorn.Server(config).serve([listener])
 
-    _allow_many_connections()
+    raise_open_file_limit()
     try:
         from uvloop import new_event_loop
     except ImportError:
@@ -121,12 +122,3 @@ def _bind(host: str, port: int) -> socket.socket:
     except OSError as error:
         raise SettingError(f"Cannot listen on {host}:{port}: {error.strerror}.") from None
     return listener
-
-
-def _allow_many_connections() -> None:
-    """The usual soft limit of 1,024 files is under two for each of 1,000 streams."""
-    with contextlib.suppress(ImportError, ValueError, OSError):
-        import resource
-
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -60,7 +60,7 @@ class Engine:
             pool, options.max_batch_tokens, options.max_sequences, runner.splits_prompts
         )
         self.steps = 0
-        self._weights, self._version = weights, "default"  # as vLLM and SGLang name theirs
+        self._weights, self.version = weights, "default"  # as vLLM and SGLang name theirs
         self._pool, self._drafter, self._draft_tokens = pool, drafter, options.draft_tokens
         self._kernels = kernels_for(device)
         self._finisher = Finisher(checkpoint, checkpoint.vocab_size, device, self._kernels.finish)
@@ -79,11 +79,14 @@ class Engine:
 
     def update_weights(self, tensors: Mapping[str, torch.Tensor], version: str) -> None:
         """Running sequences are computed again, so each later logprob is the new weights' own."""
-        self._weights.replace(tensors)
-        self._version = version
+        checked = self._weights.checked(tensors)
         self._searches.restart()
-        self.scheduler.preempt_all()
+        for sequence in self.scheduler.preempt_all():
+            sequence.forget_prompt_logprobs()
         self._pool.forget_prefixes()
+        self.version = f"{version} (incomplete)"
+        self._weights.replace(checked)
+        self.version = version
 
     @torch.inference_mode()
     def step(self) -> list[Outcome]:
@@ -91,12 +94,24 @@ class Engine:
         spans = self.scheduler.schedule()
         try:
             work = self._prepare(spans)
-            logits = self.runner.run(spans)
+            outcomes = self._sample(work, self.runner.run(spans))
         except Exception as error:  # such as running out of memory; the next step may fit
             self._pool.forget_prefixes()
             failure = EngineError(f"The model failed: {type(error).__name__}: {error}")
             return [each for span in spans for each in self._fail(span.sequence, failure)]
+        for each in work:
+            outcomes += self._fail(each.span.sequence, each.error) if each.error else ()
+        outcomes += self._searches.advance(each.span.sequence for each in work if each.rows)
+        for sequence, chunk in outcomes:
+            if isinstance(chunk, Chunk):
+                count = len(chunk.token_ids)
+                end = max(len(sequence.output_token_ids), count)  # a beam comes whole
+                extent = {"version": self.version, "start": end - count, "end": end}
+                chunk.extra["weight_versions"] = [extent]
+        return outcomes
 
+    def _sample(self, work: list[_Work], logits: torch.Tensor) -> list[Outcome]:
+        """Draw and judge each sequence's next tokens, and make each beam's offers."""
         sampled = [
             each for each in work if each.rows and each.span.sequence not in self._searches.of_beam
         ]
@@ -124,16 +139,6 @@ class Engine:
         for beam, (token_ids, logprobs) in zip(beams, offers, strict=True):
             judged = list(islice(judgements, len(token_ids)))
             self._offer(beam, logits[beam.first_row], token_ids.tolist(), logprobs.tolist(), judged)
-        for each in work:
-            outcomes += self._fail(each.span.sequence, each.error) if each.error else ()
-        outcomes += self._searches.advance(each.span.sequence for each in beams)
-        for sequence, chunk in outcomes:
-            if isinstance(chunk, Chunk):
-                end = max(
-                    len(sequence.output_token_ids), len(chunk.token_ids)
-                )  # a beam comes whole
-                extent = {"start": end - len(chunk.token_ids), "end": end}
-                chunk.extra["weight_versions"] = [{"version": self._version, **extent}]
         return outcomes
 
     def _prepare(self, spans: list[Span[Sequence]]) -> list[_Work]:

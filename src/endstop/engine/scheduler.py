@@ -56,9 +56,11 @@ class Scheduler:
         self.spare_tokens = max(0, budget)
         return spans
 
-    def preempt_all(self) -> None:
+    def preempt_all(self) -> list[Sequence]:
+        """Returns every sequence, since all are then waiting."""
         while self._running:
             self._preempt_newest()
+        return list(self._waiting)
 
     def add_draft(self, span: Span[Sequence], draft: list[int]) -> None:
         """Lengthen a scheduled span, if the step and the pool have room to spare."""

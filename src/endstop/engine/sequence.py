@@ -105,6 +105,10 @@ class Sequence(Tokens):
         if self.cursor and token not in self.sample.ending_ids:
             self.cursor.consume(token)
 
+    def forget_prompt_logprobs(self) -> None:
+        """New lists, since a fork or a delivered chunk may share the old ones."""
+        self.prompt_logprobs, self.prompt_top_logprobs = [], []
+
     def fork(self) -> Self:
         """The same tokens and grammar state, with no cache."""
         child = copy.copy(self)

@@ -7,7 +7,7 @@ import queue
 import threading
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from functools import partial
 
 from endstop.contract.errors import EndstopError, EngineError
@@ -24,6 +24,7 @@ class EngineThread:
         self.engine = engine
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._readers: dict[Sequence, tuple[asyncio.AbstractEventLoop, _Inbox]] = {}
+        self._awaited: set[Future[None]] = set()
         self._failure: str | None = None
         self._thread = threading.Thread(target=self._serve, name="endstop-engine", daemon=True)
         self._thread.start()
@@ -56,10 +57,14 @@ class EngineThread:
                 except Exception as error:
                     done.set_exception(error)
 
-        if self._failure:
-            raise EngineError(self._failure)
-        self._commands.put(command)
-        await asyncio.wrap_future(done)
+        self._awaited.add(done)
+        try:
+            if self._failure:
+                raise EngineError(self._failure)
+            self._commands.put(command)
+            await asyncio.wrap_future(done)
+        finally:
+            self._awaited.discard(done)
 
     def stop(self) -> None:
         """Ask the thread to end after its step. Safe in a finalizer."""
@@ -78,6 +83,9 @@ class EngineThread:
         except Exception as error:
             self._failure = f"The engine stopped: {type(error).__name__}: {error}"
         self._deliver([(sequence, EngineError(self._failure)) for sequence in list(self._readers)])
+        for done in list(self._awaited):
+            with contextlib.suppress(InvalidStateError):  # it has ended already
+                done.set_exception(EngineError(self._failure))
 
     def _obey_commands(self) -> bool:
         """Wait until there is work. Returns false when told to stop."""

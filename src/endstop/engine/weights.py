@@ -25,10 +25,12 @@ class WeightTable:
             tied[id(tensor)].append(name)
         self._tied_names = {name: names for names in tied.values() for name in names}
 
+    def checked(self, given: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Any of the weights, by their names in `state_dict`."""
+        return {self._checked_name(name, tensor): tensor for name, tensor in given.items()}
+
     @torch.inference_mode()
-    def replace(self, given: Mapping[str, torch.Tensor]) -> None:
-        """Any of the weights, by their names in `state_dict`. On an error none is changed."""
-        tensors = {self._checked_name(name, tensor): tensor for name, tensor in given.items()}
+    def replace(self, tensors: Mapping[str, torch.Tensor]) -> None:
         for given_name, tensor in tensors.items():
             for name in self._tied_names[given_name]:
                 path, _, attribute = name.rpartition(".")
@@ -47,6 +49,11 @@ class WeightTable:
             not isinstance(tensor, torch.Tensor)
             or tensor.shape != self._shapes[name]
             or tensor.is_meta
+            or tensor.layout != torch.strided
         ):
-            raise CheckpointError(f"{name} should be a tensor of shape {list(self._shapes[name])}.")
+            raise CheckpointError(
+                f"{name} should be a dense tensor of shape {list(self._shapes[name])}."
+            )
+        if hasattr(tensor, "full_tensor"):
+            raise CheckpointError(f"{name} is a sharded DTensor. Give its full_tensor().")
         return name

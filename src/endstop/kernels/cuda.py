@@ -14,23 +14,16 @@ def sample_rows(
 ) -> None:
     size = logits.shape[1]
     block = min(BLOCK, max(16, triton.next_power_of_2(size)))
-    sample_kernel[(len(logits),)](
-        logits,
-        edited,
-        settings,
-        results,
-        size,
-        settings.shape[1],
-        results.shape[1],
-        block,
-        num_warps=8,
-    )
+    sizes = size, settings.shape[1], results.shape[1], block
+    with torch.cuda.device_of(logits):  # Triton launches on the thread's current device
+        sample_kernel[(len(logits),)](logits, edited, settings, results, *sizes, num_warps=8)
 
 
 def judge_runs(
     token_ids: torch.Tensor, drafted: torch.Tensor, runs: torch.Tensor, *rest: torch.Tensor
 ) -> None:
-    finish_kernel[(len(runs),)](token_ids, drafted, runs, *rest, num_warps=1)
+    with torch.cuda.device_of(token_ids):
+        finish_kernel[(len(runs),)](token_ids, drafted, runs, *rest, num_warps=1)
 
 
 @triton.jit

@@ -28,7 +28,7 @@ FAILURES = {
 class Draws:
     rows: Sequence[Row]
     results: torch.Tensor  # [rows, 6], as in kernels/layout.py
-    tops: dict[int, tuple[torch.Tensor, torch.Tensor]]  # by row: ids and logprobs, likeliest first
+    tops: dict[int, tuple[torch.Tensor, torch.Tensor]]  # by row: ids and logprobs
 
     @property
     def token_ids(self) -> torch.Tensor:
@@ -74,10 +74,19 @@ def sample_batch(logits: torch.Tensor, rows: Sequence[Row], kernel: SampleKernel
                 logits[number] if is_raw else edited[with_edits[number]],
                 results[number],
             )
-            values, token_ids = source.topk(min(row.params.logprobs, size))
+            token_ids = _likeliest_ids(source, min(row.params.logprobs, size))
+            values = source[token_ids]
             logprobs = (values.double() - result[at.PEAK]) / result[at.SCALE] - result[at.LOG_TOTAL]
             tops[number] = token_ids, logprobs.masked_fill(values < result[at.FLOOR], -math.inf)
     return Draws(rows, results, tops)
+
+
+def _likeliest_ids(logits: torch.Tensor, count: int) -> torch.Tensor:
+    """In no order. `topk` alone picks any of the tokens that tie for the last place."""
+    last, size = logits.topk(count).values[-1], len(logits)
+    ranks = torch.arange(size, dtype=torch.int32, device=logits.device)
+    ranks.masked_fill_(logits > last, -1).masked_fill_(logits < last, size)
+    return ranks.topk(count, largest=False, sorted=False).indices
 
 
 def _settings(row: Row, size: int, edited_row: int) -> tuple[float, ...]:

@@ -163,6 +163,9 @@ class Server(ServerConnection):
     def read(self, event: Any, reading: Reading) -> None:
         _read(event, reading, self._incremental)
 
+    async def weight_version(self) -> str | None:
+        return (await self.http.optional("/model_info") or {}).get("weight_version")
+
     async def load_weights(self, folder: str, version: str) -> None:
         """From 1.0, the server needs --admin-api-key, and that as our api_key."""
         await self.http.json("/pause_generation", _PAUSE)

@@ -130,6 +130,9 @@ class Server(ServerConnection):
         body = {"model": self.model_name, "prompt": text, "add_special_tokens": False}
         return list((await self.http.json("/tokenize", body))["tokens"])
 
+    async def weight_version(self) -> str | None:
+        return (await self.http.optional("/weight_info") or {}).get("weight_version")
+
     async def load_weights(self, folder: str, version: str) -> None:
         reload = {"method": "reload_weights", "kwargs": {"weights_path": folder}}
         if await self.http.optional("/is_paused") is None:

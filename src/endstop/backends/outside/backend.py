@@ -47,14 +47,14 @@ class OutsideBackend:
         self._max_model_len = opening.max_model_len
         self._options = connection.options
         self._loaded = _Loaded()
+        self._why_down: str | None = None  # from a failed health check to the next start
+        self._slots: tuple[asyncio.AbstractEventLoop, asyncio.Semaphore] | None = None
         self._mode: asyncio.Future[str | None] | None = None
 
     async def start(self) -> None:
-        connection = self.connection
+        connection, self._why_down = self.connection, None
         await self._retrying(connection.start)
         await self._retrying(lambda: probing.check_tokenizer(connection, self._checkpoint))
-        if not hasattr(self, "_slots"):  # a pool starts a replica again after a failure
-            self._slots = asyncio.Semaphore(self._options.max_concurrency or connection.concurrency)
         served, limit = connection.context_length, self._max_model_len
         known = [length for length in (served, limit) if length]
         self.context_length = min(known) if known else self._checkpoint.usable_context(None)
@@ -67,7 +67,14 @@ class OutsideBackend:
         await self.connection.close()
 
     async def check_health(self) -> None:
-        await self.connection.check_health()
+        try:
+            await self.connection.check_health()
+        except EngineUnavailableError as error:
+            self._why_down = str(error)
+            raise
+
+    async def weight_version(self) -> str | None:
+        return await self.connection.weight_version()
 
     async def update_weights(self, weights: Weights, version: str) -> None:
         load = getattr(self.connection, "load_weights", None)
@@ -91,7 +98,9 @@ class OutsideBackend:
         plan = Plan(dialect, job, self._options.always_stream)
         bans = Bans(job, self._checkpoint.model_vocab_size)
         failures = 0
-        async with self._slots:
+        async with self._slot():
+            if self._why_down:
+                raise EngineUnavailableError(self._why_down)
             if sample.params.prompt_logprobs is not None and not bans.output:
                 yield await self._score_prompt(job)
             while True:  # the driver closes this generator at the sample's end
@@ -115,6 +124,14 @@ class OutsideBackend:
                 failures = 0
                 if before == (len(bans.output), len(bans.rejected)):
                     return
+
+    def _slot(self) -> asyncio.Semaphore:
+        """A semaphore serves one loop, and an `AsyncLLM` may outlive an `asyncio.run`."""
+        loop = asyncio.get_running_loop()
+        if self._slots is None or self._slots[0] is not loop:
+            count = self._options.max_concurrency or self.connection.concurrency
+            self._slots = loop, asyncio.Semaphore(count)
+        return self._slots[1]
 
     def _run(self, job: Job, leg: Leg, bans: Bans) -> AsyncGenerator[Chunk, None]:
         dialect, redraws = self.connection.dialect, len(bans.rejected)

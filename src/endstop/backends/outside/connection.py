@@ -42,6 +42,10 @@ class Connection(ABC):
     async def check_health(self) -> None:  # noqa: B027
         """See `Checkable`."""
 
+    async def weight_version(self) -> str | None:
+        """The version that the engine says it has, if it can tell."""
+        return None
+
     async def tokenize(self, text: str) -> list[int] | None:
         """The engine's own ids for a text, if it can tell."""
         return None

@@ -9,6 +9,7 @@ from urllib.parse import quote, urlsplit
 
 from endstop.backends.outside.http_socket import HttpSocket
 from endstop.contract.errors import SettingError
+from endstop.open_files import raise_open_file_limit
 
 _HOST = re.compile(r"[\w.:%-]+")
 _CONNECT_SECONDS = 10
@@ -40,6 +41,7 @@ class Origin:
         ) + (f"Authorization: Bearer {api_key}\r\n" if api_key else "")
         self._idle: deque[HttpSocket] = deque()  # oldest first
         self._busy: set[HttpSocket] = set()
+        raise_open_file_limit()
 
     async def send(self, route: str, body: bytes | None, silent_seconds: float) -> HttpSocket:
         """GET, or POST if there is a body. `release` the socket when done with its reply."""

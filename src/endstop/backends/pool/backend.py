@@ -1,46 +1,19 @@
-"""Several servers of one engine, as one backend."""
+"""`Pool`: fail-over and weight updates across replicas."""
 
 import asyncio
-import hashlib
 import logging
-import time
-from array import array
-from collections import Counter, OrderedDict
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
 
 from endstop.backends.outside.backend import pause_or_raise
-from endstop.backends.protocol import Backend, Job, Weights, updatable
-from endstop.backends.replica import Replica
+from endstop.backends.pool.replica import Replica, Update
+from endstop.backends.pool.routing import Router
+from endstop.backends.protocol import Backend, Job, Weights
 from endstop.contract.errors import EndstopError, EngineUnavailableError
 from endstop.contract.sample import Chunk
 from endstop.contract.support import Verdict
 
 _log = logging.getLogger("endstop")
-_REMEMBERED_PROMPTS = 1 << 16
-_MISSED_AN_UPDATE = EngineUnavailableError("it missed a weight update.")
-
-
-class _Affinity:
-    """Where earlier prompts went. A later turn begins with an earlier turn's prompt."""
-
-    def __init__(self) -> None:
-        self._homes: OrderedDict[tuple[int, bytes], Replica] = OrderedDict()
-        self._lengths: Counter[int] = Counter()
-
-    def find(self, prompt: list[int]) -> Replica | None:
-        packed, digest, done, home = array("i", prompt), hashlib.blake2b(digest_size=8), 0, None
-        for length in sorted(each for each in self._lengths if each <= len(prompt)):
-            digest.update(packed[done:length])
-            home, done = self._homes.get((length, digest.digest()), home), length
-        return home
-
-    def remember(self, prompt: list[int], home: Replica) -> None:
-        key = len(prompt), hashlib.blake2b(array("i", prompt), digest_size=8).digest()
-        self._lengths[len(prompt)] += self._homes.pop(key, None) is None
-        self._homes[key] = home
-        if len(self._homes) > _REMEMBERED_PROMPTS:
-            self._lengths[self._homes.popitem(last=False)[0][0]] -= 1
 
 
 class Pool:
@@ -52,8 +25,8 @@ class Pool:
         self.name = backends[0].name
         self._replicas = list(map(Replica, backends))
         self._max_retries = max_retries
-        self._affinity = _Affinity()
-        self._update: tuple[Weights, str] | None = None
+        self._router = Router()
+        self._update: Update | None = None
 
     async def start(self) -> None:
         outcomes = await asyncio.gather(*map(self._revive, self._replicas), return_exceptions=True)
@@ -99,35 +72,39 @@ class Pool:
 
     async def update_weights(self, weights: Weights, version: str) -> None:
         """A replica that is down gets them before it serves again."""
-        up = [replica for replica in self._replicas if replica.is_up]
-        updates = [_update(replica, weights, version) for replica in up]
-        errors = dict(zip(up, await asyncio.gather(*updates, return_exceptions=True), strict=True))
-        if all(errors.values()):
-            raise next(filter(None, errors.values()), EngineUnavailableError("No replica is up."))
-        self._update = weights, version
-        for replica in self._replicas:  # one that came back meanwhile has the old weights
-            if replica.is_up and (error := errors.get(replica, _MISSED_AN_UPDATE)):
-                replica.leave_out(error)
+        up, earlier = await self._up(), self._update
+        update = self._update = Update(weights, version)
+        outcomes = await asyncio.gather(*(each.take(update) for each in up), return_exceptions=True)
+        errors = dict(zip(up, outcomes, strict=True))
+        if not any(replica.update is update for replica in self._replicas):
+            self._update = earlier
+            raise next(filter(None, outcomes))
+        for replica in self._replicas:
+            if replica.is_up and replica.update is not update:
+                replica.leave_out(errors.get(replica) or "it missed a weight update")
+
+    async def weight_version(self) -> str | None:
+        return self._update.version if self._update else None
 
     async def _route(self, job: Job) -> Replica:
-        prompt, has_any = job.sample.prompt_token_ids, any(each.is_up for each in self._replicas)
+        return self._router.choose(job.sample.prompt_token_ids, await self._up())
+
+    async def _up(self) -> list[Replica]:
+        """Tries those that are down again, and waits for that if none is up."""
+        has_any = any(replica.is_up for replica in self._replicas)
         for replica in self._replicas:
-            is_due = not replica.is_up and (replica.is_due_a_revival or not has_any)
+            is_due = not replica.is_up and not (has_any and replica.has_just_failed)
             if is_due and (replica.revival is None or replica.revival.done()):
                 replica.revival = asyncio.create_task(self._try_to_revive(replica))
-        revivals = {each.revival for each in self._replicas if each.revival}
-        while revivals and not any(each.is_up for each in self._replicas):
+        revivals = {replica.revival for replica in self._replicas if replica.revival}
+        while not (up := [replica for replica in self._replicas if replica.is_up]):
+            if not revivals:
+                raise EngineUnavailableError(
+                    f"None of the {len(self._replicas)} replicas is up. "
+                    f"The first: {self._replicas[0].why_down}"
+                )
             _, revivals = await asyncio.wait(revivals, return_when=asyncio.FIRST_COMPLETED)
-        if not (up := [replica for replica in self._replicas if replica.is_up]):
-            raise EngineUnavailableError(
-                f"None of the {len(self._replicas)} replicas can be reached."
-            )
-        home = self._affinity.find(prompt)
-        if home is None or not home.is_up:
-            home = min(up, key=lambda replica: (replica.load, replica.last_given))
-            home.last_given = time.monotonic()
-        self._affinity.remember(prompt, home)
-        return home
+        return up
 
     async def _after_failure(
         self, replica: Replica | None, error: EngineUnavailableError, failures: int
@@ -145,14 +122,7 @@ class Pool:
             replica.leave_out(error)
 
     async def _revive(self, replica: Replica) -> None:
-        with replica.in_use() as backend:
-            await backend.start()
-        applied = None
-        while self._update is not applied and (applied := self._update):  # it may have restarted
-            await _update(replica, *applied)
+        await replica.connect()
+        while self._update and replica.update is not self._update:
+            await replica.take(self._update)
         replica.is_up = True
-
-
-async def _update(replica: Replica, weights: Weights, version: str) -> None:
-    with replica.in_use() as backend:
-        await updatable(backend).update_weights(weights, version)

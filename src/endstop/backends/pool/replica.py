@@ -1,16 +1,24 @@
-"""One server of a pool, and whether it is up."""
+"""One server of a pool: whether it is up, and which weights it has."""
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
-from endstop.backends.protocol import Backend, Checkable
+from endstop.backends.protocol import Backend, Checkable, Weights, updatable
 from endstop.contract.errors import EngineUnavailableError
 
 _log = logging.getLogger("endstop")
 SECONDS_BETWEEN_CHECKS = 2.0
+
+
+@dataclass(frozen=True, eq=False)
+class Update:
+    weights: Weights
+    version: str
 
 
 class Replica:
@@ -18,14 +26,15 @@ class Replica:
         self.backend = backend
         self.is_up = False
         self.load = 0
-        self.last_given = 0.0
+        self.last_given = self.last_failed = -math.inf
+        self.why_down = ""
+        self.update: Update | None = None  # the last one that it took
         self.revival: asyncio.Task[None] | None = None
-        self._last_failed = 0.0
         self._watcher: asyncio.Task[None] | None = None
 
     @property
-    def is_due_a_revival(self) -> bool:
-        return time.monotonic() - self._last_failed > SECONDS_BETWEEN_CHECKS
+    def has_just_failed(self) -> bool:
+        return time.monotonic() - self.last_failed < SECONDS_BETWEEN_CHECKS
 
     @contextmanager
     def in_use(self) -> Iterator[Backend]:
@@ -38,13 +47,26 @@ class Replica:
         finally:
             self.load -= 1
 
-    def leave_out(self, cause: BaseException) -> None:
+    async def connect(self) -> None:
+        """It may have restarted since it was last up, and so lost its weights."""
+        with self.in_use() as backend:
+            await backend.start()
+            if self.update and await updatable(backend).weight_version() != self.update.version:
+                self.update = None
+
+    async def take(self, update: Update) -> None:
+        with self.in_use() as backend:
+            await updatable(backend).update_weights(update.weights, update.version)
+        self.update = update
+
+    def leave_out(self, cause: object) -> None:
         _log.log(logging.WARNING if self.is_up else logging.INFO, "A replica is down: %s", cause)
-        self.is_up, self._last_failed = False, time.monotonic()
+        self.is_up, self.last_failed, self.why_down = False, time.monotonic(), str(cause)
 
     def note_failure(self, error: EngineUnavailableError) -> None:
-        # Another status means that it is up, and perhaps that the request is at fault.
-        if error.status in (None, 429, 502, 503, 504):
+        self.last_failed = time.monotonic()
+        # Another status means that it is up: it is busy, or the request may be at fault.
+        if error.status in (None, 502, 503, 504):
             self.leave_out(error)
 
     async def close(self) -> None:

@@ -1,0 +1,1 @@
+"""Several servers of one engine, as one backend."""
