@@ -22,3 +22,10 @@ def test_sampled_ids_stay_and_inserted_ones_are_outside_the_loss(tiny):
     assert [(token, logprob) for token, logprob, counts in rows if counts] == sampled
     with pytest.raises(PromptError, match="not generated from"):
         chat.extend(ended)
+
+
+def test_a_turn_without_logprobs_leaves_none_and_not_zeros(tiny):
+    chat = Conversation(tiny.checkpoint, "q")
+    for settings in ({}, {"logprobs": 0}):
+        chat.extend(tiny.generate(chat.token_ids, max_tokens=2, **settings)[0])
+        assert chat.logprobs is None

@@ -14,6 +14,7 @@ from endstop import (
     AsyncLLM,
     Completion,
     ContextLengthError,
+    EndstopError,
     EngineError,
     GenerationError,
     RefusedError,
@@ -207,3 +208,18 @@ def test_closing_ends_its_threads(byte_checkpoint):
 def test_bad_arguments(byte_checkpoint, arguments, message):
     with pytest.raises(SettingError, match=message):
         LLM(byte_checkpoint, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda llm: llm.generate("a", num_beams=2), "Give beam_width"),
+        (lambda llm: llm.generate("a", tools=[]), "Request"),
+        (lambda llm: llm.resume([]), "one Completion"),
+        (lambda llm: llm.update_weights("missing"), "There is no folder"),
+        (lambda llm: llm.update_weights(object()), r"state_dict\(\)"),
+    ],
+)
+def test_ordinary_mistakes_get_errors_that_show_the_way(tiny, mistake, message):
+    with pytest.raises(EndstopError, match=message):
+        mistake(tiny)

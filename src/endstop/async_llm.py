@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, Self, overload
 
 from endstop.backends.driver import Driver
-from endstop.backends.protocol import Backend, Opening, updatable
+from endstop.backends.protocol import Backend, Opening, Weights, updatable
 from endstop.backends.record import Record
 from endstop.backends.registry import open_backend
 from endstop.backends.samples import make_sample, split_samples
@@ -19,6 +19,7 @@ from endstop.config import load_config
 from endstop.contract import layers
 from endstop.contract.completion import Completion
 from endstop.contract.errors import EndstopError, EngineError, GenerationError, SettingError
+from endstop.contract.names import quote
 from endstop.contract.params import ParamsLike, SamplingParams, as_params
 from endstop.contract.request import Prompts, Request, as_requests
 from endstop.contract.seeds import row_seed
@@ -137,6 +138,8 @@ class AsyncLLM:
         `params` is needed only for a completion rebuilt from stored fields: give the settings
         of the call and the request that made it.
         """
+        if not isinstance(completion, Completion):
+            raise SettingError(f"resume takes one Completion, not {quote(completion)}.")
         if completion.finish_reason != "abort":
             raise SettingError(
                 f"Only an aborted completion can be resumed; this one ended as "
@@ -155,9 +158,7 @@ class AsyncLLM:
         """
         await self.start()
         version = str(self._updates + 1 if version is None else version)
-        is_folder = isinstance(weights, str | os.PathLike)
-        given = Path(weights).expanduser().absolute() if is_folder else dict(weights)  # type: ignore[arg-type]
-        await updatable(self.backend).update_weights(given, version)
+        await updatable(self.backend).update_weights(_as_weights(weights), version)
         self._updates += 1
         return version
 
@@ -254,3 +255,14 @@ class AsyncLLM:
     def _n(self, call_params: SamplingParams, request: Request) -> int:
         nearest_first = (request.params, call_params, self.params)
         return next((layer.n for layer in nearest_first if "n" in layer.model_fields_set), 1)
+
+
+def _as_weights(weights: WeightsLike) -> Weights:
+    if isinstance(weights, str | os.PathLike):
+        return Path(weights).expanduser().absolute()
+    if not isinstance(weights, Iterable):
+        raise SettingError(
+            "weights should be a folder, a state_dict() or named_parameters(), "
+            f"not a {type(weights).__name__}."
+        )
+    return dict(weights)

@@ -162,9 +162,11 @@ class LLM:
         """See `AsyncLLM.resume`."""
         return self._thread.run(self._llm.resume(completion, params))
 
-    def submit(self, prompts: Prompts, params: ParamsLike = None) -> Future[list[Completion]]:
+    def submit(
+        self, prompts: Prompts, params: ParamsLike = None, **settings: Any
+    ) -> Future[list[Completion]]:
         """`generate` without waiting. Cancelling the future aborts it."""
-        return self._thread.submit(self._llm.generate(prompts, params))
+        return self._thread.submit(self._llm.generate(prompts, params, **settings))
 
     def update_weights(self, weights: WeightsLike, version: str | None = None) -> str:
         """See `AsyncLLM.update_weights`."""

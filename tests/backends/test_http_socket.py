@@ -76,6 +76,14 @@ def test_each_framing_however_it_is_split(reply, closes, connection_count):
         assert (replies, len(connections)) == ([{"a": 1}] * 2, connection_count)
 
 
+def test_a_pooled_connection_that_closes_as_it_is_used_costs_nothing():
+    async def main():
+        async with answering([CHUNKED, *[b""] * 50], closes=True) as (client, connections):
+            return [await client.json("/x") for _ in range(3)], len(connections)
+
+    assert asyncio.run(main()) == ([{"a": 1}] * 3, 3)
+
+
 @pytest.mark.parametrize("reply", [SIZED, CHUNKED])
 def test_a_reply_cut_anywhere_is_an_error(reply):
     for cut in range(len(reply)):

@@ -1,6 +1,7 @@
 import json
 import random
 import resource
+import shutil
 import subprocess
 import sys
 import time
@@ -10,6 +11,7 @@ from pyarrow import parquet
 
 from tests.cli.test_generate import write_rows
 from tests.engines.behaviours import script
+from tests.support import models
 from tests.support.fake_vllm import FakeVllm, serving
 
 ROWS = [
@@ -57,7 +59,8 @@ def test_a_mended_row_goes_into_its_place_and_other_settings_are_refused(job, tm
     write_rows(tmp_path / "in.jsonl", *ROWS)
     assert "8 by an earlier run" in job(output).err
     before = output.read_bytes()
-    assert "other settings" in job(output, "--top-k", 5).err
+    refusal = f"{name} exists, and its row 0 came from other settings."
+    assert refusal in "".join(job(output, "--top-k", 5).err.splitlines())
     write_rows(tmp_path / "in.jsonl", *reversed(ROWS))
     assert (job(output).status, output.read_bytes()) == (2, before)
     if name.endswith("parquet"):
@@ -69,6 +72,36 @@ def test_a_mended_row_goes_into_its_place_and_other_settings_are_refused(job, tm
     else:
         assert sampled(output) == sampled(tmp_path / "whole.jsonl")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.jsonl", name, "whole.jsonl"]
+
+
+def test_a_model_is_known_by_its_files_and_not_by_its_path(endstop, tiny_folder, tmp_path):
+    source, moved = write_rows(tmp_path / "in.jsonl", {"prompt": "a"}), tmp_path / "latest"
+    flags = ["--input", source, "--output", tmp_path / "out.jsonl", "--max-tokens", 1]
+    endstop("generate", tiny_folder, *flags)
+    shutil.copytree(tiny_folder, moved)
+    assert "1 by an earlier run" in endstop("generate", f"{moved}/", *flags).err
+    models.save_tiny(moved, "llama", seed=1)
+    assert "came from another model" in endstop("generate", moved, *flags).err
+    write_rows(source, {"prompt": "b"})
+    assert "came from another input row" in endstop("generate", tiny_folder, *flags).err
+
+
+def test_a_bad_flag_is_one_error_and_a_bad_row_costs_only_itself(endstop, tiny_folder, tmp_path):
+    source = write_rows(
+        tmp_path / "in.jsonl", {"prompt": "a", "regex": "("}, *[{"prompt": "a"}] * 5
+    )
+    command = ["generate", tiny_folder, "--input", source, "--max-tokens", 1]
+    assert ((done := endstop(*command)).status, len(done.records)) == (1, 5)
+    done = endstop(*command, "--regex", "[0-9")
+    assert (done.status, done.err.count("cannot be compiled")) == (2, 2)
+
+
+def test_each_url_flag_adds_a_replica(endstop, probe_folder, tmp_path):
+    source = write_rows(tmp_path / "in.jsonl", *({"prompt_token_ids": script(c)} for c in "abcd"))
+    with serving(FakeVllm()) as one, serving(FakeVllm()) as other:
+        flags = ["--backend=vllm", "--url", one.url, "--url", other.url, "--max-tokens", 1]
+        assert endstop("generate", probe_folder, "--input", source, *flags).status == 0
+    assert len(one.requests) == len(other.requests) == 2
 
 
 def test_kill_9_and_a_full_disk(probe_folder, tmp_path):

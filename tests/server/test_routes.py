@@ -51,6 +51,7 @@ def test_three_calls_give_the_one_call_reply_for_every_case(
             "/v1/completions",
             {"prompt": script("~界"), "echo": True, "logprobs": 2, "max_tokens": 4},
         ),
+        ("/v1/completions", {"prompt": script("~"), "echo": True, "logprobs": 0, "max_tokens": 0}),
         ("/v1/completions", {"prompt": script("~~"), "beam_width": 2, "max_tokens": 2}),
         ("/v1/chat/completions", {"messages": HELLO, "tools": TOOLS, "choice": [f"Hi\n{CALL}"]}),
         (
@@ -101,6 +102,29 @@ def test_many_prompts_with_n_and_echo(server):
     assert logprobs[0] is None
     assert logprobs[-2:] == pytest.approx([math.log(0.25), math.log(0.4)], abs=1e-4)
     assert reply["usage"] == {"prompt_tokens": 65, "completion_tokens": 4, "total_tokens": 69}
+
+
+def test_echo_with_no_new_tokens_scores_the_prompt(server):
+    body = {"prompt": [126] * 32 + [66], "max_tokens": 0, "echo": True, "logprobs": 0}
+    reply = server.post("/v1/completions", body)
+    [choice] = reply["choices"]
+    assert (choice["text"], choice["finish_reason"]) == ("~" * 32 + "B", "length")
+    assert choice["logprobs"]["token_logprobs"][32:] == pytest.approx([math.log(0.25)], abs=1e-4)
+    assert reply["usage"]["completion_tokens"] == 0
+
+
+def test_one_model_is_retrieved_by_name(server):
+    models = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none").models
+    [listed] = models.list()
+    assert models.retrieve(listed.id) == listed
+    with pytest.raises(openai.NotFoundError):
+        models.retrieve("another")
+
+
+def test_a_body_that_is_not_json_says_where(server):
+    status, reply = server.send("/v1/completions", b'{"prompt":')
+    assert status == 400
+    assert re.fullmatch(r"The body is not JSON: .* at character 10\.", reply["error"]["message"])
 
 
 def test_tool_calls_through_the_openai_client(server, probe_folder):
@@ -169,9 +193,10 @@ def test_a_three_turn_tool_conversation_keeps_its_tokens(server, probe_checkpoin
     ("body", "status", "message"),
     [
         ({"prompt": [1] * 4096}, 400, "context length"),
-        ({"max_tokens": 0}, 400, "max-tokens should be"),
+        ({"max_tokens": 0}, 400, "max_completion_tokens should be"),
         ({"regex": "(context length"}, 400, "cannot be compiled"),
         ({"stop": ["context length", 5]}, 400, "stop should be"),
+        ({"zzz": 1}, 400, "Choose from: max_completion_tokens, min_tokens"),
         ({"top_kk": 1}, 400, "Did you mean 'top_k'"),
         ({"prompt": "\ud800"}, 400, "surrogate"),
         ({"prompt": [999]}, 400, "outside"),

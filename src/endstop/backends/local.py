@@ -8,7 +8,8 @@ from pathlib import Path
 
 from endstop.backends.options import parse_options
 from endstop.backends.protocol import Job, Opening, Weights
-from endstop.contract.errors import EngineError, SettingError
+from endstop.backends.registry import OUTSIDE_ENGINES
+from endstop.contract.errors import CheckpointError, EngineError, SettingError
 from endstop.contract.sample import Chunk
 from endstop.contract.support import Support, Verdict
 from endstop.engine.options import EngineOptions
@@ -30,7 +31,7 @@ class LocalBackend:
 
     def __init__(self, opening: Opening) -> None:
         if opening.url is not None:
-            raise SettingError("url needs a backend: say which engine is serving there.")
+            raise SettingError(f"url needs a backend, one of: {', '.join(OUTSIDE_ENGINES)}.")
         parsed = self._options = parse_options(EngineOptions, self.name, opening.options)
         checkpoint = self._checkpoint = opening.checkpoint
         engine = build_engine(checkpoint, parsed, checkpoint.usable_context(opening.max_model_len))
@@ -54,6 +55,8 @@ class LocalBackend:
 
     async def update_weights(self, weights: Weights, version: str) -> None:
         if isinstance(weights, Path):
+            if not weights.is_dir():
+                raise CheckpointError(f"There is no folder {str(weights)!r}.")
             trusted, on_cpu = (
                 self._checkpoint.trust_remote_code,
                 self._options.model_copy(update={"device": "cpu"}),

@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 from endstop.batch.row import PROMPT_COLUMNS, RawRow
 from endstop.contract.errors import InputError
-from endstop.contract.names import snake_case
+from endstop.contract.names import quote, snake_case
 from endstop.text_files import UNDECODED
 
 _SEPARATORS = ",;\t|"
@@ -66,7 +66,10 @@ def _find_header(lines: _Lines) -> tuple[list[str], dict[str, Any]]:
                 raise InputError(f"The header has two columns named {repeated[0]!r}.")
             # With one column, commas in a prompt are text.
             return header, dialect if len(header) > 1 else {"delimiter": "\x1f"}
-    raise InputError("There is no header with a prompt, messages or prompt_token_ids column.")
+    first = f" The first line is {quote(lines.taken[0][1].strip())}." if lines.taken else ""
+    raise InputError(
+        f"There is no header with a prompt, messages or prompt_token_ids column.{first}"
+    )
 
 
 def _content(header: list[str], cells: list[str]) -> dict[str, str] | InputError:

@@ -1,8 +1,6 @@
 """Runs a stream of rows through an LLM, many at once, and yields their results in order."""
 
 import asyncio
-import hashlib
-import json
 import warnings
 from collections import deque
 from collections.abc import AsyncGenerator, Iterable
@@ -10,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from endstop.async_llm import AsyncLLM
+from endstop.batch.fingerprint import JobIdentity
 from endstop.batch.output import output_record
 from endstop.batch.row import KNOWN_COLUMNS, RawRow, parse_row
 from endstop.contract.completion import Completion
-from endstop.contract.errors import EndstopError
-from endstop.contract.layers import stack
+from endstop.contract.errors import EndstopError, SettingError
 from endstop.contract.names import near_miss
 from endstop.contract.params import SamplingParams, as_params
 from endstop.contract.seeds import row_seed
@@ -22,10 +20,6 @@ from endstop.contract.seeds import row_seed
 _ROWS_IN_FLIGHT = 1024
 _ROWS_HELD = 8 * _ROWS_IN_FLIGHT  # finished rows wait here for a slow one before them
 _COLUMNS_CHECKED = 1000
-_RESULT_ARGUMENTS = (
-    *("model", "revision", "backend", "dtype", "chat_template", "checkpoint_defaults"),
-    *("max_model_len", "served_model_name"),
-)
 
 
 @dataclass(frozen=True)
@@ -33,23 +27,11 @@ class RowResult:
     place: str
     records: list[dict[str, Any]] = field(default_factory=list)
     error: EndstopError | None = None
-
-
-def job_identity(llm_arguments: dict[str, Any], params: SamplingParams) -> str:
-    """All that decides a job's results. Where and how fast it runs does not."""
-    settings = stack(llm_arguments["params"], params).given()
-    named = {name: llm_arguments[name] for name in _RESULT_ARGUMENTS if llm_arguments.get(name)}
-    return json.dumps([named, settings], default=str)
-
-
-def row_fingerprint(identity: str, number: int, raw: RawRow) -> str:
-    return hashlib.blake2b(
-        f"{identity} {number} {raw.content!a}".encode(), digest_size=8
-    ).hexdigest()
+    blames_the_job: bool = False  # the error is in the job's settings, and not in the row
 
 
 class Job:
-    def __init__(self, llm: AsyncLLM, params: SamplingParams, identity: str) -> None:
+    def __init__(self, llm: AsyncLLM, params: SamplingParams, identity: JobIdentity) -> None:
         self._identity = identity
         self._llm = llm
         self._params = params
@@ -79,15 +61,16 @@ class Job:
         except EndstopError as error:
             return RowResult(raw.place, error=error)
         self._warn_of_near_misses(row.carried)
-        request = row.request
+        request, has_settings = row.request, bool(row.request.params.given())
         if request.params.seed is None and self._seed is not None:
             request.params = as_params(request.params, seed=row_seed(self._seed, number))
         results = await self._llm.generate(request, self._params, return_exceptions=True)
-        own = {"n": len(results), "fingerprint": row_fingerprint(self._identity, number, raw)}
+        own = {"n": len(results), "fingerprint": self._identity.fingerprint(number, raw)}
         records = []
         for result in results:
             if not isinstance(result, Completion):
-                return RowResult(raw.place, error=result)
+                blames_the_job = isinstance(result, SettingError) and not has_settings
+                return RowResult(raw.place, error=result, blames_the_job=blames_the_job)
             result.request_index = number
             records.append(
                 output_record(result, number if row.id is None else row.id, row.carried, **own)

@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
+from endstop.batch.fingerprint import what_differs
 from endstop.batch.output import FORMAT_VERSION, json_line
 from endstop.contract.errors import InputError
 
@@ -19,9 +20,11 @@ _LINE_START = b'{"id": '
 
 
 class Journal:
-    def __init__(self, path: Path, row_count: int, overwrite: bool) -> None:
+    def __init__(
+        self, path: Path, row_count: int, overwrite: bool, shown_as: Path | None = None
+    ) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        self.path, self.done_count = path, 0
+        self.path, self._shown_as, self.done_count = path, shown_as or path, 0
         self._file = path.open("a+b", buffering=0)
         # By row: where its lines are, and its fingerprint. A row that is missing has no length.
         self._starts, self._lengths, self._fingerprints = (
@@ -47,10 +50,8 @@ class Journal:
         return bool(self._lengths[row])
 
     def check(self, row: int, fingerprint: str) -> None:
-        if self.has(row) and self._fingerprints[row] != int(fingerprint, 16):
-            raise self._foreign(
-                f"its row {row} came from other settings, another model or another input"
-            )
+        if self.has(row) and (found := f"{self._fingerprints[row]:016x}") != fingerprint:
+            raise self._foreign(f"its row {row} came from {what_differs(found, fingerprint)}")
 
     def drop_torn_end(self) -> None:
         self._file.truncate(self._size)
@@ -116,7 +117,7 @@ class Journal:
         self._size, self._last_row, self.done_count = self._size + length, row, self.done_count + 1
 
     def _foreign(self, why: str) -> InputError:
-        return InputError(f"{self.path} exists, and {why}. Give another file, or --overwrite.")
+        return InputError(f"{self._shown_as} exists, and {why}. Give another file, or --overwrite.")
 
 
 def replace_whole(path: Path, parts: Iterable[bytes]) -> None:

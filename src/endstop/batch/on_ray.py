@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 from endstop.async_llm import AsyncLLM
+from endstop.batch.fingerprint import JobIdentity
 from endstop.batch.job import Job, RowResult
 from endstop.batch.row import RawRow
 from endstop.contract.errors import EngineError, SettingError
@@ -27,7 +28,7 @@ class RayOptions:
 
 class _Worker:
     def __init__(
-        self, llm_arguments: dict[str, Any], params: SamplingParams, identity: str
+        self, llm_arguments: dict[str, Any], params: SamplingParams, identity: JobIdentity
     ) -> None:
         self._runner = asyncio.Runner()
         self._job = Job(AsyncLLM(**llm_arguments), params, identity)
@@ -43,7 +44,7 @@ def run_on_ray(
     options: RayOptions,
     llm_arguments: dict[str, Any],
     params: SamplingParams,
-    identity: str,
+    identity: JobIdentity,
     rows: Iterable[tuple[int, RawRow]],
     row_count: int,
 ) -> Generator[RowResult, None, None]:

@@ -61,8 +61,11 @@ def parse_row(raw: RawRow) -> Row:
     given = [name for name, prompt in prompts.items() if prompt not in ("", [])]
     if len(given) > 1:
         raise InputError(f"The row has both {given[0]} and {given[1]}. Give one.")
+    if not given and prompts:
+        raise InputError(f"The row's {next(iter(prompts))} is empty.")
     if not given:
-        raise InputError("The row has no prompt, messages or prompt_token_ids.")
+        others = f", only {quote(list(carried))}" if carried else ""
+        raise InputError(f"The row has no prompt, messages or prompt_token_ids{others}.")
     prompt = prompts[given[0]]
     if given[0] != "prompt" and not isinstance(prompt, list):
         raise InputError(f"{given[0]} should be a list, not {quote(prompt)}.")

@@ -6,7 +6,7 @@ from typing import Any
 
 from endstop.contract.errors import CheckpointError
 
-_METADATA_FILES = [
+METADATA_FILES = [
     *("config.json", "generation_config.json", "tokenizer*", "special_tokens_map.json"),
     *("added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "tekken.json"),
     *("*.jinja", "chat_template.json"),
@@ -25,7 +25,7 @@ def metadata_folder(model: str, revision: str | None, with_code: bool) -> Path:
 
     from huggingface_hub import snapshot_download
 
-    patterns = [*_METADATA_FILES, "*.py"] if with_code else _METADATA_FILES
+    patterns = [*METADATA_FILES, "*.py"] if with_code else METADATA_FILES
     try:
         return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
     except Exception as error:

@@ -69,7 +69,7 @@ CHECKPOINT_ARGUMENTS = ("model", "revision", "trust_remote_code", "chat_template
 MODEL_FLAGS = {
     "config": Flag(Path, "A config file, Endstop's or NeMo-RL's. Flags are a nearer layer."),
     "backend": Flag(str, "The engine. The default is local, the embedded one."),
-    "url": Flag(str, "The engine's server, or several with commas between."),
+    "url": Flag(list[str], "The engine's server. Repeat it for several.", "URL", ",".join),
     "strict": Flag(bool, "Refuse what the backend can honour only roughly."),
     "checkpoint_defaults": Flag(bool, "Apply the sampling values in generation_config.json."),
     "max_model_len": Flag(int, "The context length, if less than the model's."),

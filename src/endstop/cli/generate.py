@@ -68,6 +68,8 @@ def generate(
             FileJob(arguments, params, input_path, output_path, overwrite, encoding, on_ray)
         )
         return
+    if not as_json and (params.logprobs, params.prompt_logprobs) != (None, None):
+        terminal.report("Logprobs are shown only with --json.")
     roles = {"system": system, "user": chat}
     messages = [{"role": role, "content": text} for role, text in roles.items() if text is not None]
     # The seed is the request's own, so that a completion's seed replays it here.

@@ -13,8 +13,9 @@ from typing import Any
 import typer
 
 from endstop.async_llm import AsyncLLM
+from endstop.batch.fingerprint import JobIdentity
 from endstop.batch.input_file import read_rows
-from endstop.batch.job import Job, RowResult, job_identity, row_fingerprint
+from endstop.batch.job import Job, RowResult
 from endstop.batch.journal import Journal
 from endstop.batch.on_ray import RayOptions, run_on_ray
 from endstop.batch.output import json_line
@@ -39,7 +40,7 @@ class FileJob:
 
 
 def generate_file(job: FileJob) -> None:
-    identity = job_identity(job.llm_arguments, job.params)
+    identity = JobIdentity.of(job.llm_arguments, job.params)
     with ExitStack() as stack:
         source = stack.enter_context(_rereadable(job.input_path))
 
@@ -54,13 +55,15 @@ def generate_file(job: FileJob) -> None:
             journal = stack.enter_context(_journal(job, source, total))
             if journal:
                 for number, raw in rows() if journal.done_count else ():
-                    journal.check(number, row_fingerprint(identity, number, raw))
+                    journal.check(number, identity.fingerprint(number, raw))
                 journal.drop_torn_end()
             tally = Tally(job.input_path, total, journal.done_count if journal else 0)
             missing = (row for row in rows() if not (journal and journal.has(row[0])))
             with nullcontext(None) if journal else _stream(job.output_path) as stream:
 
                 def keep(result: RowResult) -> None:
+                    if result.error and result.blames_the_job:
+                        raise result.error
                     if journal and result.records:
                         journal.append(result.records)
                     elif stream:
@@ -83,7 +86,7 @@ def generate_file(job: FileJob) -> None:
 
 def _run(
     job: FileJob,
-    identity: str,
+    identity: JobIdentity,
     rows: Iterable[tuple[int, RawRow]],
     tally: Tally,
     keep: Callable[[RowResult], None],
@@ -127,7 +130,7 @@ def _journal(job: FileJob, source: Path, total: int) -> Iterator[Journal | None]
     is_restored = path.is_file() and path.stat().st_size and not (job.overwrite or partial.exists())
     if is_restored:
         parquet_output.restore_journal(path, partial)
-    with Journal(partial, total, job.overwrite) as journal:
+    with Journal(partial, total, job.overwrite, path if is_restored else partial) as journal:
         before = journal.done_count
         try:
             yield journal

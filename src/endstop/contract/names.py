@@ -30,9 +30,9 @@ def near_miss(
     return matches[0] if matches else None
 
 
-def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
-    """A message that suggests the nearest name, or lists them all when none is near."""
+def unknown_name(kind: str, name: object, known: Iterable[str], aliases: Iterable[str] = ()) -> str:
+    """A message that suggests the nearest name, or lists the known ones when none is near."""
     names = list(known)
-    nearest = near_miss(str(name), names, similarity=0.55)
+    nearest = near_miss(str(name), [*names, *aliases], similarity=0.55)
     hint = f"Did you mean {nearest!r}?" if nearest else f"Choose from: {', '.join(names)}."
     return f"Unknown {kind} {quote(name)}. {hint}"

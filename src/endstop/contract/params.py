@@ -17,6 +17,16 @@ OTHER_SPELLINGS = {
     "stop_strings": "stop",
 }
 CONSTRAINTS = ("regex", "json_schema", "grammar", "choice")
+# What users of other libraries type, and no near miss would mend.
+_INSTEAD = {
+    "do_sample": "greedy, or leave it out to sample",
+    "num_beams": "beam_width",
+    "num_return_sequences": "n",
+    "eos_token_id": "stop_token_ids",
+    "sampling_params": "the settings themselves, or params",
+    "guided_json": "json_schema",
+    **dict.fromkeys(("tools", "chat_template_kwargs"), "it with chat messages, as on a Request"),
+}
 
 
 class SamplingParams(BaseModel):
@@ -142,8 +152,10 @@ def _given(settings: Mapping[str, Any]) -> dict[str, Any]:
     spelled: dict[str, str] = {}
     for spelling, value in settings.items():
         name = SETTING_SPELLINGS.get(spelling)
+        if spelling in _INSTEAD:
+            raise SettingError(f"Unknown setting {spelling!r}. Give {_INSTEAD[spelling]}.")
         if name is None:
-            raise SettingError(unknown_name("setting", spelling, SETTING_SPELLINGS))
+            raise SettingError(unknown_name("setting", spelling, SETTINGS, OTHER_SPELLINGS))
         if value is None:
             continue
         if name in given and values.plain(given[name]) != values.plain(value):

@@ -107,7 +107,7 @@ def _explain_path(
                 "status": str(verdict.support if verdict else Support.NATIVE),
                 "why": verdict.reason if verdict else "",
                 "sent_as": f"{field}={sent[field or '']}"
-                if is_plain and name != "min_tokens"
+                if is_plain and payload and name != "min_tokens"
                 else "",
                 "unaided": UNAIDED[backend].get(unaided_topic(name, value), ""),
             }

@@ -24,7 +24,8 @@ _ASKS_FOR_IDS: dict[str, dict[str, Any]] = {
 def raw_body(backend: str, settings: Settings, vocab_size: int) -> dict[str, Any]:
     """Raises `LeftOutError` for what the engine has no field for, or what is known to crash it."""
     if danger := _danger(backend, settings, vocab_size):
-        raise LeftOutError(f"not sent: {danger}")
+        maybe = ", and the server's kind is not known" * (backend == ANY_SERVER)
+        raise LeftOutError(f"not sent: {danger}{maybe}")
     body = dict(settings)
     if "logprobs_mode" in body and body.pop("logprobs_mode") != "raw":
         raise LeftOutError("a request cannot choose the mode")

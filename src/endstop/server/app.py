@@ -63,6 +63,7 @@ def create_app(renderer: Renderer, llm: AsyncLLM | None, model: str, limits: Lim
     for path, handler in posts.items():
         app.post(path)(handler)
     app.get("/v1/models")(routes.models)
+    app.get("/v1/models/{name:path}")(routes.model)
 
     @app.get("/health")
     async def health() -> Response:
@@ -80,7 +81,10 @@ async def _on_error(request: Request, error: Exception) -> Response:
         first = error.errors()[0]
         place = ".".join(str(part)[:40] for part in first["loc"][1:4]) or "The body"
         hint = " Send it as application/json." if isinstance(first.get("input"), bytes) else ""
-        error = HttpError(400, f"{place}: {first['msg']}.{hint}")
+        message = f"{place}: {first['msg']}.{hint}"
+        if first["type"] == "json_invalid":
+            message = f"The body is not JSON: {first['ctx']['error']} at character {place}."
+        error = HttpError(400, message)
     elif isinstance(error, HTTPException):
         response = error_response(HttpError(error.status_code, error.detail))
         response.headers.update(error.headers or {})
@@ -94,14 +98,11 @@ class _Routes:
         self._checkpoint, self._created = renderer.checkpoint, int(time.time())
 
     async def models(self) -> Response:
-        card = {
-            "id": self._model,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "endstop",
-        }
-        card["max_model_len"] = self._renderer.context_length
-        return json_response({"object": "list", "data": [card]})
+        return json_response({"object": "list", "data": [self._card()]})
+
+    async def model(self, name: str) -> Response:
+        self._check_model(name)
+        return json_response(self._card())
 
     async def complete(self, body: bodies.CompletionBody, request: Request) -> Response:
         return await self._one_call(body, request)
@@ -224,10 +225,22 @@ class _Routes:
         return json_response(await self._work(body, request, reply))
 
     async def _work(self, body: bodies.Body, request: Request, work: Callable[[], _T]) -> _T:
-        if body.model and body.model not in (self._model, PurePath(self._model).name):
-            raise HttpError(404, f"This server has {self._model!r}, not {quote(body.model)}.")
+        self._check_model(body.model)
         is_large = request.scope["body_bytes"] > _LARGE_BODY_BYTES
         return await asyncio.to_thread(work) if is_large else work()
+
+    def _check_model(self, name: str | None) -> None:
+        if name and name not in (self._model, PurePath(self._model).name):
+            raise HttpError(404, f"This server has {self._model!r}, not {quote(name)}.")
+
+    def _card(self) -> dict[str, Any]:
+        return {
+            "id": self._model,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "endstop",
+            "max_model_len": self._renderer.context_length,
+        }
 
 
 def _new_id(body: bodies.Body) -> str:

@@ -2,15 +2,12 @@
 
 import json
 import logging
-import re
 
 from starlette.responses import Response
 
 from endstop.contract import errors
 
 _log = logging.getLogger("endstop")
-# NeMo-Gym takes a 400 with one of these for an overflow, and hides it as an empty completion.
-_OVERFLOW_WORDS = re.compile("max_tokens|context length")
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
@@ -39,10 +36,16 @@ def error_json(error: Exception) -> str:
         _log.error("A request failed", exc_info=error)
         message = "The server failed. Its log has the cause."
     elif status == 400 and not overflow:
-        message = _OVERFLOW_WORDS.sub(lambda match: re.sub("[_ ]", "-", match[0]), message)
+        message = _without_overflow_words(message)
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     code = "context_length_exceeded" if overflow else status
     return json.dumps({"error": {"message": message, "type": kind, "param": None, "code": code}})
+
+
+def _without_overflow_words(message: str) -> str:
+    """NeMo-Gym takes a 400 with these for an overflow, and hides it as an empty completion."""
+    other = "max_new_tokens" if "max_completion_tokens" in message else "max_completion_tokens"
+    return message.replace("max_tokens", other).replace("context length", "context size")
 
 
 def error_response(error: Exception) -> Response:

@@ -1,6 +1,6 @@
 """`Piece`: the next part of one choice, whether it comes from an LLM or from the wire."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from endstop.backends.outside.connection import NO_MASS
@@ -43,6 +43,14 @@ class Piece:
             )
             piece.prompt_logprobs = scored
         return piece
+
+    def emptied(self) -> "Piece":
+        """Just what it says of the prompt."""
+        ending: dict[str, Any] = {
+            "finish_reason": self.finish_reason and "length",
+            "stop_reason": None,
+        }
+        return replace(self, text="", token_ids=[], logprobs=[], top_logprobs=None, **ending)
 
 
 def details_of(source: object) -> dict[str, Any]:

@@ -33,6 +33,7 @@ class Rendered:
     prompts: list[list[int]]
     params: SamplingParams
     parser: parsing.Parser | None = None  # a chat's, in its first state
+    only_echoes: bool = False  # one token is sampled for the prompt's sake, and not shown
 
 
 class Renderer:
@@ -91,8 +92,11 @@ class Renderer:
         top_count = (
             0 if body.logprobs is True else None if body.logprobs is False else body.logprobs
         )
+        settings = spellings.settings_of(body)
+        if only_echoes := bool(body.echo) and settings.get("max_tokens") == 0:
+            settings["max_tokens"] = 1
         own = as_params(
-            spellings.settings_of(body),
+            settings,
             logprobs=top_count,
             prompt_logprobs=top_count if body.echo else None,
         )
@@ -104,7 +108,7 @@ class Renderer:
             else self.checkpoint.render(each)
             for each in ([given] if one else given[: MAX_SAMPLES + 1])
         ]
-        return Rendered(body, prompts, self.layered(own))
+        return Rendered(body, prompts, self.layered(own), only_echoes=only_echoes)
 
     def _chat(self, body: ChatBody) -> Rendered:
         if body.top_logprobs and not body.logprobs:

@@ -50,7 +50,7 @@ class Reply:
             "object": chat_kind if self._is_chat else "text_completion",
             "choices": choices,
         }
-        for piece in pieces:
+        for piece in map(Piece.emptied, pieces) if self._rendered.only_echoes else pieces:
             index = piece.prompt_index * self._rendered.params.n + piece.index
             prompt, is_first = self._rendered.prompts[piece.prompt_index], index not in self.states
             if is_first:

@@ -31,7 +31,7 @@ _TOP_LOGPROBS = d.Quirk(
     "logprobs",
     Support.REFUSED,
     lambda params: params.logprobs,
-    "it names the top tokens by text, not by id",
+    "above 0, it names the top tokens by text, not by id",
     "ask for logprobs=0",
 )
 _NONE = d.refused("it has no such setting")

@@ -14,7 +14,7 @@ from endstop.backends.outside.in_process import InProcessConnection
 from endstop.backends.outside.openai_logprobs import read_named_logprobs, token_id_in
 from endstop.backends.outside.server_connection import Reading, ServerConnection
 from endstop.backends.protocol import Opening
-from endstop.contract.errors import EngineError, SettingError
+from endstop.contract.errors import EngineError, RefusedError, SettingError
 from endstop.contract.sample import Chunk
 from endstop.contract.support import Support
 from endstop.grammar.ebnf import names_tokens
@@ -72,7 +72,10 @@ WITHOUT_TOKENIZER: dict[str, Any] = {
 }
 # `endstop serve` has the same route, and keeps the contract itself.
 _ENDSTOP_SERVER = DIALECT.changed(
-    {"logprobs_mode": d.native("logprobs_mode"), "temperature": d.native("temperature")},
+    {
+        **{name: d.native(name) for name in ("logprobs_mode", "temperature")},
+        "beam_width": d.refused("each sample is a request of its own", "use its OpenAI routes"),
+    },
     quirks=(),
     grammar_text=lambda ebnf, _: ebnf,
     allows_by="grammar",
@@ -134,6 +137,8 @@ class Server(ServerConnection):
         return (await self.http.optional("/weight_info") or {}).get("weight_version")
 
     async def load_weights(self, folder: str, version: str) -> None:
+        if self.dialect is _ENDSTOP_SERVER:
+            raise RefusedError("endstop serve has no route for weights. Start it on the new ones.")
         reload = {"method": "reload_weights", "kwargs": {"weights_path": folder}}
         if await self.http.optional("/is_paused") is None:
             raise EngineError("To update its weights, start vLLM with VLLM_SERVER_DEV_MODE=1.")

@@ -15,6 +15,7 @@ from endstop.contract.errors import EngineError, EngineUnavailableError, Setting
 
 _FAREWELL_SECONDS = 2
 _LONGEST_MESSAGE = 1000
+_HINTS = {401: " (Give api_key, or set ENDSTOP_API_KEY.)", 404: " (Is that the right backend?)"}
 
 
 class HttpClient:
@@ -102,7 +103,7 @@ class HttpClient:
     async def close(self) -> None:
         if pending := [task for task in self._farewells if not task.get_loop().is_closed()]:
             await asyncio.wait(pending)
-        self._origin.drop_connections()
+        self._origin.drop_connections(OSError("the client was closed"))
 
     @asynccontextmanager
     async def _reply(self, route: str, body: Any) -> AsyncIterator[HttpSocket]:
@@ -148,10 +149,12 @@ class HttpClient:
         return reply
 
     def _error(self, status: int, message: str) -> EngineError:
-        hint = " Give api_key, or set ENDSTOP_API_KEY." if status == 401 else ""
         passing = status in (408, 429) or (status >= 500 and status != 501)
         kind = EngineUnavailableError if passing else EngineError
-        error = kind(self._safe(f"{self._name} answered {status}: {message.strip()}") + hint)
+        error = kind(
+            self._safe(f"{self._name} answered {status}: {message.strip()}")
+            + _HINTS.get(status, "")
+        )
         error.status = status
         return error
 

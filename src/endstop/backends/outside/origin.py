@@ -5,6 +5,7 @@ import re
 import ssl
 import time
 from collections import deque
+from contextlib import suppress
 from urllib.parse import quote, urlsplit
 
 from endstop.backends.outside.http_socket import HttpSocket
@@ -47,14 +48,12 @@ class Origin:
         """GET, or POST if there is a body. `release` the socket when done with its reply."""
         head = f"{'GET' if body is None else 'POST'} {self._path}{route} HTTP/1.1\r\n"
         head += self._headers + ("" if body is None else f"Content-Length: {len(body)}\r\n")
-        socket = self._idle_socket() or await self._new_socket()
-        self._busy.add(socket)
-        try:
-            await socket.send(f"{head}\r\n".encode() + (body or b""), silent_seconds)
-        except BaseException:
-            self.release(socket)
-            raise
-        return socket
+        request = f"{head}\r\n".encode() + (body or b"")
+        if socket := self._idle_socket():
+            # A server may close it just then: llama.cpp does after each stream, without saying so.
+            with suppress(ConnectionError):
+                return await self._send_on(socket, request, silent_seconds)
+        return await self._send_on(await self._new_socket(), request, silent_seconds)
 
     def release(self, socket: HttpSocket) -> None:
         """A reply that has not ended costs its connection, which aborts it on the server."""
@@ -67,10 +66,19 @@ class Origin:
     def has_answered_since(self, moment: float) -> bool:
         return any(each.status and each.last_heard > moment for each in [*self._idle, *self._busy])
 
-    def drop_connections(self, cause: OSError | None = None) -> None:
+    def drop_connections(self, cause: OSError) -> None:
         for socket in [*self._idle, *self._busy]:
             socket.drop(cause)
         self._idle.clear()
+
+    async def _send_on(self, socket: HttpSocket, request: bytes, seconds: float) -> HttpSocket:
+        self._busy.add(socket)
+        try:
+            await socket.send(request, seconds)
+        except BaseException:
+            self.release(socket)
+            raise
+        return socket
 
     def _idle_socket(self) -> HttpSocket | None:
         oldest_usable = time.monotonic() - _IDLE_SECONDS

@@ -1,0 +1,65 @@
+"""Fingerprints, by which a rerun tells its own results from another job's."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from endstop.batch.row import RawRow
+from endstop.checkpoint.files import METADATA_FILES
+from endstop.contract.layers import stack
+from endstop.contract.params import SamplingParams
+
+_MODEL_ARGUMENTS = ("revision", "served_model_name")
+_OTHER_ARGUMENTS = ("backend", "dtype", "chat_template", "checkpoint_defaults", "max_model_len")
+_WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
+_SAMPLES_A_FILE, _SAMPLE_BYTES = 256, 4096
+
+
+@dataclass(frozen=True)
+class JobIdentity:
+    """All that decides a job's results. Where and how fast it runs does not."""
+
+    model: str
+    settings: str
+
+    @classmethod
+    def of(cls, llm_arguments: dict[str, Any], params: SamplingParams) -> Self:
+        def given(names: tuple[str, ...]) -> dict[str, Any]:
+            return {name: llm_arguments[name] for name in names if llm_arguments.get(name)}
+
+        model = [_contents_or_name(llm_arguments["model"]), given(_MODEL_ARGUMENTS)]
+        settings = [stack(llm_arguments["params"], params).given(), given(_OTHER_ARGUMENTS)]
+        return cls(*(_hash(json.dumps(each, default=str), 16) for each in (model, settings)))
+
+    def fingerprint(self, number: int, raw: RawRow) -> str:
+        """16 hex digits. The first 8 say what differs, and the last 8 cover everything."""
+        everything = f"{self.model} {self.settings} {number} {raw.content!a}"
+        return self.model[:4] + self.settings[:4] + _hash(everything, 4)
+
+
+def what_differs(fingerprint: str, other: str) -> str:
+    if fingerprint[:4] != other[:4]:
+        return "another model"
+    return "other settings" if fingerprint[4:8] != other[4:8] else "another input row"
+
+
+def _hash(text: str, size: int) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=size).hexdigest()
+
+
+def _contents_or_name(model: str) -> str:
+    """A folder may move or be written over. Reading all its weights would take minutes."""
+    folder, digest = Path(model).expanduser(), hashlib.blake2b()
+    if not folder.is_dir():
+        return str(model)
+    paths = {path for each in (*METADATA_FILES, *_WEIGHT_FILES) for path in folder.glob(each)}
+    for path in sorted(filter(Path.is_file, paths)):
+        size = path.stat().st_size
+        digest.update(f"{path.name!a} {size}".encode())
+        with path.open("rb", buffering=0) as file:
+            for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES_A_FILE)):
+                file.seek(start)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
