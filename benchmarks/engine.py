@@ -127,15 +127,20 @@ def stream():
         passage = fresh_prompts(1)[0][:96]
         return passage + CHECKPOINT.encode("\n\n") + passage[:8]
 
-    def seconds(generate, prompt):
+    def in_turns(prompt, *generators):
         random.seed(0)
-        return median_seconds(lambda: generate(prompt(), **exactly), 5)
+        prompts = [prompt() for _ in range(6)]
 
-    theirs = seconds(model.generate, short)
-    with LLM(CHECKPOINT, params={"greedy": True}) as llm:
-        ours, copy = seconds(llm.generate, short), seconds(llm.generate, copying)
-    with LLM(CHECKPOINT, params={"greedy": True}, draft="lookup") as llm:
-        lookup = seconds(llm.generate, copying)
+        def on_the_next_prompt(generate, remaining):
+            return lambda: generate(next(remaining), **exactly)
+
+        return median_seconds([on_the_next_prompt(each, iter(prompts)) for each in generators], 5)
+
+    greedy = {"params": {"greedy": True}}
+    with LLM(CHECKPOINT, **greedy) as llm:
+        ours, theirs = in_turns(short, llm.generate, model.generate)
+        with LLM(CHECKPOINT, **greedy, draft="lookup") as drafting:
+            copy, lookup = in_turns(copying, llm.generate, drafting.generate)
     print(f"One stream: {NEW_TOKENS / ours:.1f} tokens/s, {theirs / ours:.2f} x transformers")
     print(f"Copying with lookup: {NEW_TOKENS / lookup:.1f} tokens/s, {copy / lookup:.2f} x plain")
 

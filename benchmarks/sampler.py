@@ -1,5 +1,7 @@
 """The sampler on 256 x 151,936 logits, against one `amax` over them."""
 
+from functools import partial
+
 import torch
 
 from benchmarks.timing import median_seconds
@@ -24,8 +26,7 @@ def measure():
         "Flat, top-p 0.9": (flat, SAMPLED | {"top_p": 0.9}),
     }
     for name, (logits, params) in cases.items():
-        amax = median_seconds(lambda x=logits: x.amax(1), 15)
-        ours = median_seconds(lambda x=logits, p=params: sample(x, p), 15)
+        amax, ours = median_seconds([partial(logits.amax, 1), partial(sample, logits, params)], 15)
         print(f"{name:20} {ours * 1e3:6.1f} ms, {ours / amax:5.2f} x amax ({amax * 1e3:.1f} ms)")
 
 

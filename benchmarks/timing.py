@@ -8,12 +8,12 @@ def resident_mebibytes(process="self"):
     return int(Path(f"/proc/{process}/statm").read_text().split()[1]) * resource.getpagesize() >> 20
 
 
-def median_seconds(work, repeats):
-    """After one run that is not counted."""
-    work()
-    times = []
-    for _ in range(repeats):
-        started = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - started)
-    return statistics.median(times)
+def median_seconds(works, repeats):
+    """Of each work, after a round that is not counted. They take turns, since machines drift."""
+    times = [[] for _ in works]
+    for _ in range(1 + repeats):
+        for work, own in zip(works, times, strict=True):
+            started = time.perf_counter()
+            work()
+            own.append(time.perf_counter() - started)
+    return [statistics.median(own[1:]) for own in times]

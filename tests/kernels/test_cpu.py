@@ -1,11 +1,17 @@
+import copy
 import random
 
 import pytest
 import torch
+from transformers.models.cohere.modeling_cohere import CohereLayerNorm
+from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.mamba2.modeling_mamba2 import Mamba2RMSNormGated
 
 from endstop.engine.attention import PagedAttention, Scoring
 from endstop.engine.sequence import Span, Tokens
 from endstop.kernels.cpu_linear import PackedLinear
+from endstop.kernels.cpu_norm import fuse_norms
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
@@ -42,3 +48,16 @@ def test_attention_in_place_equals_gathered_attention(seed):
         for in_place in (True, False)
     )
     torch.testing.assert_close(fast, plain, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [LlamaRMSNorm, GemmaRMSNorm, CohereLayerNorm, Mamba2RMSNormGated])
+@pytest.mark.parametrize("width", [3, 37, 576])
+def test_only_llamas_norm_is_fused_and_it_follows_its_weights(kind, width):
+    torch.manual_seed(0)
+    plain = kind(width).requires_grad_(False)
+    fuse_norms(fused := copy.deepcopy(plain))
+    assert ("forward" in vars(fused)) == (kind is LlamaRMSNorm)
+    for scale in (0, 1e-5, 1, 1e4):
+        x = scale * torch.randn(2, 5, width).transpose(0, 1)
+        torch.testing.assert_close(fused(x), plain(x))
+        fused.weight.copy_(plain.weight.normal_())

@@ -16,6 +16,7 @@ from endstop.engine.packed_runner import ATTENTION_NAME, NotPackableError, Packe
 from endstop.engine.runner import Runner
 from endstop.engine.sequence import Span, Tokens
 from endstop.kernels.cpu_linear import pack_linears
+from endstop.kernels.cpu_norm import fuse_norms
 
 _log = logging.getLogger("endstop")
 
@@ -54,6 +55,7 @@ def _packed_runner(model: Model, trial: "_Trial") -> PackedRunner:
         raise NotPackableError("its packed logits differ from a plain forward's")
     if model.device.type == "cpu":
         pack_linears(model)
+        fuse_norms(model)
         if not trial.passes(runner):
             raise NotPackableError("its logits differ with packed weights")
     return runner

@@ -20,6 +20,7 @@ from endstop.kernels.cpu import Array, parallel, serial
 PANEL = 16  # outputs computed together
 _TILE = 6  # rows computed together: 12 AVX2 accumulators, which leaves registers for the operands
 _ROW_BLOCK = 96  # rows that stay in the cache while the panels pass
+_READ_AHEAD = 128  # inputs, or at least 4 KiB: the CPU's own prefetcher stops at each page's end
 
 
 def pack(weight: torch.Tensor) -> Array:
@@ -83,6 +84,9 @@ def _build_tile(
     fused = cgutils.get_or_insert_function(
         b.module, ir.FunctionType(floats, [floats] * 3), f"llvm.fmuladd.v{PANEL}f32"
     )
+    prefetch = cgutils.get_or_insert_function(
+        b.module, ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[lane] * 3]), "llvm.prefetch"
+    )
     inputs, width = b.extract_value(x.shape, 1), b.extract_value(output.shape, 1)
     weights = b.gep(b.bitcast(panels.data, stored.as_pointer()), [b.mul(panel, inputs)])
     numbers = [b.add(first, size(row)) for row in range(rows)]
@@ -91,6 +95,8 @@ def _build_tile(
     for total in sums:
         b.store(floats(None), total)
     with cgutils.for_range(b, inputs) as loop:
+        ahead = b.gep(weights, [b.add(loop.index, size(_READ_AHEAD))])
+        b.call(prefetch, [b.bitcast(ahead, cgutils.voidptr_t), lane(0), lane(3), lane(1)])
         weight = b.load(b.gep(weights, [loop.index]), align=2)
         if isinstance(stored.element, ir.IntType):
             weight = b.bitcast(b.shl(b.zext(weight, words), words([16] * PANEL)), floats)
@@ -110,6 +116,7 @@ class PackedLinear(torch.nn.Module):
         super().__init__()
         self.in_features, self.out_features = linear.in_features, linear.out_features
         self.bias = linear.bias
+        self._is_plain = linear.bias is None and not self.out_features % PANEL
         self._dtype = linear.weight.dtype
         self.repack(linear.weight.detach())
 
@@ -121,16 +128,17 @@ class PackedLinear(torch.nn.Module):
         return unpack(self._panels, self.out_features).to(self._dtype)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        is_narrow = x.dtype != torch.float32
-        rows = np.ascontiguousarray((x.float() if is_narrow else x).numpy()).reshape(
-            -1, self.in_features
-        )
-        output = np.empty((*x.shape[:-1], len(self._panels) * PANEL), np.float32)
-        multiply(rows, self._panels, output.reshape(len(rows), output.shape[-1]))
+        if x.dtype != torch.float32:
+            return self.forward(x.float()).to(x.dtype)
+        given, width = np.ascontiguousarray(x.numpy()), len(self._panels) * PANEL
+        output = np.empty((*given.shape[:-1], width), np.float32)
+        multiply(given.reshape(-1, self.in_features), self._panels, output.reshape(-1, width))
+        if self._is_plain:
+            return torch.from_numpy(output)
         result = torch.from_numpy(output[..., : self.out_features])
-        if self.bias is not None:
-            result = result + self.bias
-        return result.to(x.dtype) if is_narrow else result.contiguous()
+        return result.contiguous() if self.bias is None else result + self.bias
+
+    __call__ = forward  # it has no hooks, and a step makes hundreds of these calls
 
 
 def pack_linears(module: torch.nn.Module) -> None:
