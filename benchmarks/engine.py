@@ -10,6 +10,7 @@ import tempfile
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -148,11 +149,16 @@ def stream():
 def scaling():
     bound = 64 << 20
     with LLM(CHECKPOINT, kv_cache_bytes=bound, max_model_len=256) as llm:
-        for count in (2, 8, 80):
-            started = time.perf_counter()
+        resident = {}
+
+        def run(count):
             llm.generate(fresh_prompts(count), max_tokens=16, ignore_eos=True)
-            seconds = time.perf_counter() - started
-            print(f"{count:3} prompts: {seconds:5.1f} s, {resident_mebibytes()} MiB resident")
+            resident.setdefault(count, resident_mebibytes())
+
+        counts = (8, 80)
+        times = median_seconds([partial(run, count) for count in counts], 3)
+    for count, seconds in zip(counts, times, strict=True):
+        print(f"{count:3} prompts: {seconds:5.1f} s, {resident[count]} MiB resident")
 
 
 if __name__ == "__main__":

@@ -50,7 +50,11 @@ def test_attention_in_place_equals_gathered_attention(seed):
     torch.testing.assert_close(fast, plain, atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("kind", [LlamaRMSNorm, GemmaRMSNorm, CohereLayerNorm, Mamba2RMSNormGated])
+def gated_norm(width):
+    return Mamba2RMSNormGated(width, group_size=width)
+
+
+@pytest.mark.parametrize("kind", [LlamaRMSNorm, GemmaRMSNorm, CohereLayerNorm, gated_norm])
 @pytest.mark.parametrize("width", [3, 37, 576])
 def test_only_llamas_norm_is_fused_and_it_follows_its_weights(kind, width):
     torch.manual_seed(0)
