@@ -4,6 +4,7 @@ from hypothesis import HealthCheck, settings
 from endstop import LLM, Checkpoint
 from endstop.diagnose.probe_folder import write_probe
 from tests.support import models
+from tests.support.served import served
 
 pytest_plugins = ["tests.support.command"]
 
@@ -53,6 +54,12 @@ def probe_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def probe_checkpoint(probe_folder):
     return Checkpoint.load(probe_folder)
+
+
+@pytest.fixture(scope="session")
+def server(probe_folder):
+    with served(probe_folder) as running:
+        yield running
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ class Conversation:
     """Give `token_ids` to the LLM as the prompt, and `extend` with what it sampled.
 
     `loss_mask` is 1 for each sampled token, and 0 for the prompt and for what was inserted.
+    `logprobs` is 0 wherever the mask is, and `None` if any turn was sampled without logprobs.
     """
 
     def __init__(
@@ -30,14 +31,8 @@ class Conversation:
         )
         self.prompt_length = len(self.token_ids)
         self.loss_mask = [0] * self.prompt_length
-        self._logprobs = [0.0] * self.prompt_length
-        self._has_logprobs = True
+        self.logprobs: list[float] | None = [0.0] * self.prompt_length
         self._messages = [each for each in prompt if isinstance(each, Mapping)]
-
-    @property
-    def logprobs(self) -> list[float] | None:
-        """0 wherever `loss_mask` is. `None` if any turn was sampled without logprobs."""
-        return self._logprobs if self._has_logprobs else None
 
     def extend(self, completion: Completion, then: str | Messages | Mapping[str, Any] = ()) -> None:
         """Add the completion's tokens, and then text as it is, or messages through the template."""
@@ -62,5 +57,7 @@ class Conversation:
         sampled = len(completion.token_ids)
         self.token_ids = [*self.token_ids, *completion.token_ids, *inserted]
         self.loss_mask += [1] * sampled + [0] * len(inserted)
-        self._logprobs += (completion.logprobs or []) + [0.0] * len(inserted)
-        self._has_logprobs &= completion.logprobs is not None
+        if self.logprobs is None or completion.logprobs is None:
+            self.logprobs = None
+        else:
+            self.logprobs += completion.logprobs + [0.0] * len(inserted)

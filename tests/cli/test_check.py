@@ -11,15 +11,8 @@ from endstop import Checkpoint
 from endstop.diagnose.raw_server import RawServer
 from endstop.diagnose.suite import run_suite
 from tests.support.models import SMOL
-from tests.support.served import served
 
 SCRIPT = "<script>alert(1)</script>"
-
-
-@pytest.fixture(scope="module")
-def server(probe_folder):
-    with served(probe_folder) as running:
-        yield running
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,7 @@ from tests.cli.test_generate import write_rows
 from tests.engines.behaviours import script
 from tests.support import models
 from tests.support.fake_vllm import FakeVllm, serving
+from tests.support.served import WITHOUT_TORCH
 
 ROWS = [
     {"prompt": f"row {n}", "n": 1 + n % 3, "gold": [n] if n % 2 else "x", "stop": "e"}
@@ -111,14 +112,13 @@ def test_kill_9_and_a_full_disk(probe_folder, tmp_path):
         tmp_path / "out.jsonl",
         random.Random(0),
     )
-    program = "import sys; sys.modules['torch'] = None; from endstop.cli import main; main()"
     with serving(FakeVllm()) as fake:
         fake.pause = 0.002
         command = [
             sys.executable,
             "-B",
             "-c",
-            program,
+            WITHOUT_TORCH,
             "generate",
             probe_folder,
             "--backend=vllm",

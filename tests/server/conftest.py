@@ -4,12 +4,6 @@ from tests.support.served import served
 
 
 @pytest.fixture(scope="package")
-def server(probe_folder):
-    with served(probe_folder) as running:
-        yield running
-
-
-@pytest.fixture(scope="package")
 def renderer(probe_folder):
     with served(probe_folder, "--render-only", without_torch=True) as running:
         yield running

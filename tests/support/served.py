@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from benchmarks.scripted_server import wait_for
 from engines.launch import free_port, running
 
-_WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from endstop.cli import main; main()"
+WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from endstop.cli import main; main()"
 
 
 class Served:
@@ -69,7 +69,7 @@ def comparable(reply):
 @contextmanager
 def served(*arguments, without_torch=False):
     port = free_port()
-    python = [sys.executable, *(["-c", _WITHOUT_TORCH] if without_torch else ["-m", "endstop"])]
+    python = [sys.executable, *(["-c", WITHOUT_TORCH] if without_torch else ["-m", "endstop"])]
     with running([*python, "serve", *arguments, "--port", port]) as process:
         wait_for(f"http://127.0.0.1:{port}/health", process)
         yield Served(f"http://127.0.0.1:{port}", process)

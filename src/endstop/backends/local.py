@@ -68,8 +68,5 @@ class LocalBackend:
             partial(self.thread.engine.update_weights, weights, version)
         )
 
-    async def weight_version(self) -> str:
-        return self.thread.engine.version
-
     async def close(self) -> None:
         self.thread.close()  # waits for one step at most

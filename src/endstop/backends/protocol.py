@@ -65,14 +65,14 @@ class Checkable(Protocol):
     async def check_health(self) -> None:
         """Raise `EngineUnavailableError` if it is down. If it is frozen, so do its requests."""
 
+    async def weight_version(self) -> str | None:
+        """The version that the engine says it has, if it can tell."""
+
 
 @runtime_checkable
 class Updatable(Protocol):
     async def update_weights(self, weights: Weights, version: str) -> None:
         """Load the weights and clear the prefix cache. Later tokens report this version."""
-
-    async def weight_version(self) -> str | None:
-        """The version that the engine says it has, if it can tell."""
 
 
 def updatable(backend: Backend) -> Updatable:

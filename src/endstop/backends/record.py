@@ -78,10 +78,8 @@ class Record:
         assert matcher.finish_reason is not None
         complete = False if sample.params.constraint else None
         if job and job.grammar:
-            output, cut_bytes = matcher.token_ids, matcher.cut_bytes
-            if isinstance(matcher.stop_reason, int):  # such a token may have no bytes to cut
-                output, cut_bytes = output[:-1], 0
-            complete = job.grammar.is_satisfied_by(output, cut_bytes)
+            output = matcher.token_ids[: -1 if isinstance(matcher.stop_reason, int) else None]
+            complete = job.grammar.is_satisfied_by(output, matcher.cut_bytes)
         whole = self._delta(matcher.text, 0)
         return Completion(
             text=whole.text,

@@ -8,13 +8,13 @@ import json
 import os
 import sys
 from array import array
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
 from endstop.batch.fingerprint import what_differs
 from endstop.batch.output import FORMAT_VERSION, json_line
 from endstop.contract.errors import InputError
+from endstop.whole_files import replacing
 
 _LINE_START = b'{"id": '
 
@@ -67,9 +67,10 @@ class Journal:
         """Put the rows in order, if a later run filled a gap."""
         os.fsync(self._file.fileno())
         if not self._is_in_order:
-            with self.path.open("rb") as source:
-                places = zip(self._starts, self._lengths, strict=True)
-                replace_whole(self.path, (_read_at(source, *place) for place in places))
+            with replacing(self.path) as ordered, self.path.open("rb") as source:
+                for start, length in zip(self._starts, self._lengths, strict=True):
+                    source.seek(start)
+                    ordered.write(source.read(length))
 
     def _lock(self) -> None:
         if sys.platform != "win32":
@@ -118,21 +119,3 @@ class Journal:
 
     def _foreign(self, why: str) -> InputError:
         return InputError(f"{self._shown_as} exists, and {why}. Give another file, or --overwrite.")
-
-
-def replace_whole(path: Path, parts: Iterable[bytes]) -> None:
-    """The path holds either what it held, or all the parts."""
-    draft = path.with_name(f"{path.name}.tmp")
-    try:
-        with draft.open("wb") as file:
-            file.writelines(parts)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _read_at(file: Any, start: int, length: int) -> bytes:
-    file.seek(start)
-    return bytes(file.read(length))

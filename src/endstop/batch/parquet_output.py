@@ -10,9 +10,9 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import parquet
 
-from endstop.batch.journal import replace_whole
 from endstop.batch.output import json_line
 from endstop.contract.errors import InputError
+from endstop.whole_files import replacing
 
 _JSON_COLUMNS_KEY = b"endstop.json_columns"
 _ROWS_A_GROUP = 1024
@@ -42,18 +42,12 @@ def write_parquet(journal: Path, path: Path) -> None:
     as_json = [name for name, kind in types.items() if kind is None]
     fields = [(name, kind or pa.string()) for name, kind in types.items()]
     schema = pa.schema(fields, {_JSON_COLUMNS_KEY: json.dumps(as_json)})
-    draft, records = path.with_name(f"{path.name}.tmp"), _records(journal)
-    try:
-        with parquet.ParquetWriter(draft, schema) as writer:
-            while group := list(islice(records, _ROWS_A_GROUP)):
-                for record in group:
-                    record |= {
-                        k: json.dumps(record[k]) for k in as_json if record.get(k) is not None
-                    }
-                writer.write_table(pa.Table.from_pylist(group, schema))
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    records = _records(journal)
+    with replacing(path) as file, parquet.ParquetWriter(file, schema) as writer:
+        while group := list(islice(records, _ROWS_A_GROUP)):
+            for record in group:
+                record |= {k: json.dumps(record[k]) for k in as_json if record.get(k) is not None}
+            writer.write_table(pa.Table.from_pylist(group, schema))
 
 
 def restore_journal(path: Path, journal: Path) -> None:
@@ -76,8 +70,8 @@ def restore_journal(path: Path, journal: Path) -> None:
                 record["stop_reason"] = token
             yield json_line(record).encode()
 
-    with file:
-        replace_whole(journal, lines())
+    with file, replacing(journal) as restored:
+        restored.writelines(lines())
 
 
 def _records(journal: Path) -> Iterator[dict[str, Any]]:

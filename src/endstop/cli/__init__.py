@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from endstop import __version__
+from endstop.batch.on_ray import LOCAL
 from endstop.cli import terminal
 from endstop.cli.check import check
 from endstop.cli.doctor import doctor
@@ -46,7 +47,7 @@ def _root(
 def _with_ray_address(words: list[str]) -> list[str]:
     """Typer has no flag whose value may be left out."""
     return [
-        "--ray=local"
+        f"--ray={LOCAL}"
         if word == "--ray" and not re.fullmatch(r"auto|local|[^-].*:\d+", after)
         else word
         for word, after in zip(words, [*words[1:], ""], strict=False)

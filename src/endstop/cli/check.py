@@ -1,7 +1,6 @@
 """`endstop check`."""
 
 import json
-import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -75,18 +74,15 @@ def _run(arguments: dict[str, Any]) -> "Report":
     subjects: dict[str, Subject] = {}
     with ExitStack() as stack:
         if url:
-            key = arguments.get("api_key") or os.environ.get("ENDSTOP_API_KEY")
+            key, name = arguments.get("api_key"), arguments.get("served_model_name")
             known = None if backend == "local" else backend
-            raw = stack.enter_context(
-                RawServer(checkpoint, url, known, key, arguments.get("served_model_name"))
-            )
+            raw = stack.enter_context(RawServer(checkpoint, url, known, key, name))
             subjects["engine"], backend = raw, raw.backend
         if backend != ANY_SERVER:
             # A config's own settings would change what the cases must give.
             arguments = arguments | {"params": None, "strict": False, "checkpoint_defaults": False}
             arguments |= {"model": checkpoint, "backend": backend}
             subjects["endstop"] = ThroughEndstop(stack.enter_context(LLM(**arguments)))
-        learned = None
         try:
             learned = None if is_probe(checkpoint) else learn_trials(list(subjects.values())[-1])
         except LeftOutError as error:

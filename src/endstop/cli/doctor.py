@@ -11,6 +11,7 @@ from endstop.checkpoint import Checkpoint
 from endstop.cli import terminal
 from endstop.contract.errors import InputError
 from endstop.diagnose.doctor import describe_token, end_marker, examine, mended_generation_config
+from endstop.whole_files import replacing
 
 
 def doctor(
@@ -59,7 +60,6 @@ def _write(path: Path, text: str, overwrite: bool) -> None:
         raise InputError(f"{path} exists. Give another folder, or --overwrite to replace it.")
     path.parent.mkdir(parents=True, exist_ok=True)
     # Replacing, since in the hub's cache the file is a link to one that other snapshots share.
-    fresh = path.with_name(path.name + ".new")
-    fresh.write_text(text + "\n", encoding="utf-8")
-    fresh.replace(path)
+    with replacing(path) as file:
+        file.write(f"{text}\n".encode())
     terminal.report(f"Wrote {path}.")

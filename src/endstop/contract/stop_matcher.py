@@ -20,7 +20,7 @@ class StopMatcher:
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
-        self.cut_bytes = 0  # how many of the tokens' last bytes are a stop, or lie past one
+        self.cut_bytes = 0  # how many of the tokens' last bytes a stop string cuts off
 
         self._vocabulary = checkpoint
         self._plain_texts = checkpoint.plain_texts
@@ -82,7 +82,6 @@ class StopMatcher:
         self._held += data
         self._held_shown += (b"\0" if token in self._hidden_ids else b"\1") * len(data)
         if token in self._ending_ids:
-            self.cut_bytes = len(data)
             return self._end("stop", token, drop=0 if self._shows_stop else len(data))
 
         automaton, state = self._automaton, self._state

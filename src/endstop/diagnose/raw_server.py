@@ -36,10 +36,7 @@ class RawServer:
     ) -> None:
         self.checkpoint, self.curl = checkpoint, ""
         self.approximate: list[str] = []
-        self._http, self._has_key = (
-            HttpClient("The server", url, api_key, _TIMEOUT_SECONDS),
-            bool(api_key),
-        )
+        self._http = HttpClient("The server", url, api_key, _TIMEOUT_SECONDS)
         self._runner = asyncio.Runner()
         self.url, self.backend, self._model = self._http.url, backend or ANY_SERVER, model
         self._finds_backend = backend is None
@@ -126,7 +123,7 @@ class RawServer:
             json.dumps(body),
         ]
         self.curl = shlex.join(words) + (
-            ' -H "Authorization: Bearer $ENDSTOP_API_KEY"' * self._has_key
+            ' -H "Authorization: Bearer $ENDSTOP_API_KEY"' * self._http.has_api_key
         )
         try:
             return self._runner.run(request)

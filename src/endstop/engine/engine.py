@@ -60,7 +60,7 @@ class Engine:
             pool, options.max_batch_tokens, options.max_sequences, runner.splits_prompts
         )
         self.steps = 0
-        self._weights, self.version = weights, "default"  # as vLLM and SGLang name theirs
+        self._weights, self._version = weights, "default"  # as vLLM and SGLang name theirs
         self._pool, self._drafter, self._draft_tokens = pool, drafter, options.draft_tokens
         self._kernels = kernels_for(device)
         self._finisher = Finisher(checkpoint, checkpoint.vocab_size, device, self._kernels.finish)
@@ -84,9 +84,9 @@ class Engine:
         for sequence in self.scheduler.preempt_all():
             sequence.forget_prompt_logprobs()
         self._pool.forget_prefixes()
-        self.version = f"{version} (incomplete)"
+        self._version = f"{version} (incomplete)"
         self._weights.replace(checked)
-        self.version = version
+        self._version = version
 
     @torch.inference_mode()
     def step(self) -> list[Outcome]:
@@ -106,7 +106,7 @@ class Engine:
             if isinstance(chunk, Chunk):
                 count = len(chunk.token_ids)
                 end = max(len(sequence.output_token_ids), count)  # a beam comes whole
-                extent = {"version": self.version, "start": end - count, "end": end}
+                extent = {"version": self._version, "start": end - count, "end": end}
                 chunk.extra["weight_versions"] = [extent]
         return outcomes
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -20,6 +21,8 @@ _HINTS = {401: " (Give api_key, or set ENDSTOP_API_KEY.)", 404: " (Is that the r
 
 class HttpClient:
     def __init__(self, engine: str, url: str, api_key: str | None, timeout: float) -> None:
+        api_key = (api_key or os.environ.get("ENDSTOP_API_KEY", "")).strip()
+        self.has_api_key = bool(api_key)
         self._origin = Origin(url, api_key)
         self.url = self._origin.url
         self._name = f"{engine} at {self.url}"

@@ -1,6 +1,5 @@
 """What every path over HTTP shares."""
 
-import os
 from abc import abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
@@ -63,8 +62,8 @@ class ServerConnection(Connection):
         self.checkpoint = opening.checkpoint
         self.options = parse_options(ServerOptions, self.name, opening.options)
         secret = self.options.api_key
-        key = secret.get_secret_value() if secret else os.environ.get("ENDSTOP_API_KEY", "")
-        self.http = HttpClient(self.name, opening.url, key.strip(), self.options.timeout)
+        key = secret.get_secret_value() if secret else None
+        self.http = HttpClient(self.name, opening.url, key, self.options.timeout)
         self.model_name = self.options.served_model_name or self.checkpoint.model
 
     @abstractmethod

@@ -83,9 +83,6 @@ class Pool:
             if replica.is_up and replica.update is not update:
                 replica.leave_out(errors.get(replica) or "it missed a weight update")
 
-    async def weight_version(self) -> str | None:
-        return self._update.version if self._update else None
-
     async def _route(self, job: Job) -> Replica:
         return self._router.choose(job.sample.prompt_token_ids, await self._up())
 

@@ -51,8 +51,9 @@ class Replica:
         """It may have restarted since it was last up, and so lost its weights."""
         with self.in_use() as backend:
             await backend.start()
-            if self.update and await updatable(backend).weight_version() != self.update.version:
-                self.update = None
+            if self.update:
+                held = await backend.weight_version() if isinstance(backend, Checkable) else None
+                self.update = self.update if held == self.update.version else None
 
     async def take(self, update: Update) -> None:
         with self.in_use() as backend:

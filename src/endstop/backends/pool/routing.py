@@ -24,9 +24,10 @@ class Router:
         sound = [each for each in up if not each.has_just_failed]
         sound = sound or [min(up, key=lambda replica: replica.last_failed)]
         lightest = min(sound, key=lambda replica: (replica.load, replica.last_given))
-        *prefixes, key = self._keys(prompt)
+        [key] = _keys(prompt, [len(prompt)])
         home = self._homes.get(key)
         if home is None:
+            prefixes = _keys(prompt, sorted(each for each in self._lengths if each < len(prompt)))
             home = next(filter(None, map(self._homes.get, reversed(prefixes))), None)
             # A preamble that was once sent alone must not draw every prompt to one replica.
             if home and home.load > 2 * lightest.load + _TOLERATED_LEAD:
@@ -36,16 +37,17 @@ class Router:
         self._remember(key, home)
         return home
 
-    def _keys(self, prompt: list[int]) -> list[_Key]:
-        """Of each prefix as long as a known prompt, and last of the whole."""
-        packed, digest, done, keys = array("i", prompt), hashlib.blake2b(digest_size=8), 0, []
-        for length in [*sorted(each for each in self._lengths if each < len(prompt)), len(prompt)]:
-            digest.update(packed[done:length])
-            keys.append((done := length, digest.digest()))
-        return keys
-
     def _remember(self, key: _Key, home: Replica) -> None:
         self._lengths[key[0]] += self._homes.pop(key, None) is None
         self._homes[key] = home
         if len(self._homes) > _REMEMBERED_PROMPTS:
             self._lengths[self._homes.popitem(last=False)[0][0]] -= 1
+
+
+def _keys(prompt: list[int], lengths: list[int]) -> list[_Key]:
+    """Of the prefixes of these lengths, which rise."""
+    packed, digest, done, keys = array("i", prompt), hashlib.blake2b(digest_size=8), 0, []
+    for length in lengths:
+        digest.update(packed[done:length])
+        keys.append((done := length, digest.digest()))
+    return keys
