@@ -1,5 +1,7 @@
 """SmolLM2-135M in float32: the embedded engine against transformers, llama.cpp and vLLM.
 
+Only transformers is a fair peer. The other two are the contract suite's unoptimised builds.
+
 Usage: python -m benchmarks.engine [rollouts] [stream] [scaling] [--no-peers]
 """
 
@@ -39,7 +41,8 @@ def rollout_speed(generate):
     generate(fresh_prompts(2), 4)
     started = time.perf_counter()
     tokens = generate(fresh_prompts(), NEW_TOKENS)
-    assert tokens == PROMPTS * N * NEW_TOKENS, tokens
+    # llama.cpp gives no logprob for the rare token that ends inside a character.
+    assert 0.99 <= tokens / (PROMPTS * N * NEW_TOKENS) <= 1, tokens
     return tokens / (time.perf_counter() - started)
 
 
@@ -70,6 +73,12 @@ def with_transformers(model):
     return generate
 
 
+def tokens_in(reply):
+    """Counted by their logprobs, since llama.cpp's usage covers only one of the `n` samples."""
+    scored = [choice["logprobs"] for choice in reply["choices"]]
+    return sum(len(each.get("content") or each.get("token_logprobs") or ()) for each in scored)
+
+
 def with_server(url):
     def ask(prompt, count):
         body = {"prompt": prompt, "n": N, "max_tokens": count, "ignore_eos": True, "logprobs": 1}
@@ -78,8 +87,7 @@ def with_server(url):
             f"{url}/v1/completions", data, {"Content-Type": "application/json"}
         )
         with urllib.request.urlopen(request, timeout=900) as reply:
-            json.load(reply)
-        return N * count  # with EOS ignored; llama.cpp's usage counts one sample alone
+            return tokens_in(json.load(reply))
 
     def generate(prompts, count):
         with ThreadPoolExecutor(len(prompts)) as pool:
