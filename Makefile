@@ -21,12 +21,12 @@ ENGINE ?= vllm
 MODEL ?= probe
 PORT ?= 8000
 engine: $(READY)
-	exec $(BIN)/python -m engines '$(ENGINE)' '$(MODEL)' '$(PORT)' $(ARGS)
+	exec $(BIN)/python -m testbed '$(ENGINE)' '$(MODEL)' '$(PORT)' $(ARGS)
 
 # Each benchmark times its peers in the same run. Leave the machine idle.
 bench: $(READY)
 	$(BIN)/python -m benchmarks.sampler
-	PYTHONPATH=src "$$($(BIN)/python engines/install.py vllm)/bin/python" -m benchmarks.stop_matcher
+	PYTHONPATH=src "$$($(BIN)/python testbed/install.py vllm)/bin/python" -m benchmarks.stop_matcher
 	$(BIN)/python -m benchmarks.engine
 	$(BIN)/python -m benchmarks.client
 	$(BIN)/python -m benchmarks.server

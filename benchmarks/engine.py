@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.timing import median_seconds, resident_mebibytes
 from endstop import LLM, Checkpoint
-from engines.launch import serve
+from testbed.launch import serve
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, PROMPT_TOKENS, N, NEW_TOKENS = 8, 128, 8, 64

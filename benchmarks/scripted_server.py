@@ -11,7 +11,7 @@ import time
 import urllib.request
 from contextlib import contextmanager
 
-from engines.launch import HOST, free_port, running
+from testbed.launch import HOST, free_port, running
 
 
 def reply(count, finish_reason):

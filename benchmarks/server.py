@@ -18,8 +18,8 @@ import aiohttp
 from benchmarks.scripted_server import scripted_server, wait_for
 from benchmarks.timing import resident_mebibytes
 from endstop.diagnose.probe_folder import write_probe
-from engines.install import install
-from engines.launch import HOST, free_port, running
+from testbed.install import install
+from testbed.launch import HOST, free_port, running
 
 STREAMS, TOKENS = 1000, 64
 REQUESTS, AT_ONCE = 100_000, 64

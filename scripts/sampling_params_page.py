@@ -3,14 +3,14 @@
 from importlib import import_module
 from pathlib import Path
 
-from endstop.backends.engines.unaided import UNAIDED
+from endstop.backends.adapters.unaided import UNAIDED
 from endstop.backends.registry import OUTSIDE_ENGINES
 from endstop.contract.params import SETTINGS, SamplingParams
 
 PAGE = Path(__file__).parent.parent / "docs/sampling-params.md"
 END = "<!-- Above: written by scripts/sampling_params_page.py. Below: edit freely. -->\n"
 DIALECTS = {
-    name: import_module(f"endstop.backends.engines.{name}").DIALECT for name in OUTSIDE_ENGINES
+    name: import_module(f"endstop.backends.adapters.{name}").DIALECT for name in OUTSIDE_ENGINES
 }
 
 

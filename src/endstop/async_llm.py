@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self, overload
 
+from endstop.backends.completion_builder import CompletionBuilder
 from endstop.backends.driver import Driver
 from endstop.backends.protocol import Backend, Opening, Weights, updatable
-from endstop.backends.record import Record
 from endstop.backends.registry import open_backend
 from endstop.backends.samples import make_sample, split_samples
 from endstop.call import AsyncStream, Call, Result
@@ -26,7 +26,7 @@ from endstop.contract.seeds import row_seed
 
 ModelLike = str | os.PathLike[str] | Checkpoint
 WeightsLike = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
-_Records = Callable[[], Iterator[Record | EndstopError]]
+_Records = Callable[[], Iterator[CompletionBuilder | EndstopError]]
 
 
 class AsyncLLM:
@@ -212,7 +212,7 @@ class AsyncLLM:
         first_arrival = self._arrivals
         self._arrivals += len(requests)
 
-        def records() -> Iterator[Record | EndstopError]:
+        def records() -> Iterator[CompletionBuilder | EndstopError]:
             for row, request in enumerate(requests):
                 seed = request.params.seed
                 if seed is None and call_params.seed is not None:
@@ -228,14 +228,14 @@ class AsyncLLM:
 
     def _records(
         self, request: Request, call_params: SamplingParams, row: int, seed: int | None
-    ) -> list[Record]:
+    ) -> list[CompletionBuilder]:
         params = layers.resolve(*self._layers, call_params, request.params)
         prompt = self.checkpoint.render(request)
         whole = make_sample(self.checkpoint, self.backend.context_length, prompt, params)
         samples = split_samples(whole, row, seed, self.backend.replays_seeds)
-        return [Record(self.checkpoint, sample) for sample in samples]
+        return [CompletionBuilder(self.checkpoint, sample) for sample in samples]
 
-    def _restored(self, completion: Completion, params: ParamsLike) -> Iterator[Record]:
+    def _restored(self, completion: Completion, params: ParamsLike) -> Iterator[CompletionBuilder]:
         if params is not None:
             own = SamplingParams(n=1, seed=completion.seed)
             resolved = layers.resolve(*self._layers, as_params(params), own)
@@ -248,7 +248,7 @@ class AsyncLLM:
         sample, *_ = split_samples(
             whole, completion.request_index, resolved.seed, self.backend.replays_seeds
         )
-        record = Record(self.checkpoint, replace(sample, index=completion.index))
+        record = CompletionBuilder(self.checkpoint, replace(sample, index=completion.index))
         record.restore(completion)
         yield record
 

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Self
 
+from endstop.backends.completion_builder import CompletionBuilder
 from endstop.backends.driver import Driver
-from endstop.backends.record import Record
 from endstop.contract.completion import Completion, Delta
 from endstop.contract.errors import EndstopError
 
@@ -42,7 +42,7 @@ class Call:
         self._aborted = False
         self._running: set[asyncio.Task[object]] = set()
 
-    async def run(self, record: Record | EndstopError) -> Result:
+    async def run(self, record: CompletionBuilder | EndstopError) -> Result:
         if isinstance(record, EndstopError):
             return self._failed(record)
         task = asyncio.current_task()

@@ -12,7 +12,7 @@ from endstop.contract.params import SETTINGS
 
 
 def dialect_of(engine):
-    return import_module(f"endstop.backends.engines.{engine}").DIALECT
+    return import_module(f"endstop.backends.adapters.{engine}").DIALECT
 
 
 @pytest.mark.parametrize("engine", OUTSIDE_ENGINES)

@@ -6,7 +6,7 @@ import threading
 
 from endstop import LLM
 from endstop.diagnose.suite import run_suite
-from engines import launch
+from testbed import launch
 from tests.engines.behaviours import (
     check_weight_updates,
     crowded_differences,
@@ -81,7 +81,7 @@ def trtllm(folder):
 
 
 def megatron(folder):
-    from engines import megatron_scripted as scripted
+    from testbed import megatron_scripted as scripted
 
     declared = DECLARED["megatron" if scripted.IS_NEW else "megatron-0.19"]
     loop = asyncio.new_event_loop()

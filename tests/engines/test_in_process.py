@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from engines import launch
+from testbed import launch
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from endstop.diagnose.case import Staged
 from endstop.diagnose.cases import CASES
 from endstop.diagnose.probe import Probe
 from endstop.diagnose.suite import run_suite
-from engines.launch import serve
+from testbed.launch import serve
 from tests.engines.behaviours import (
     check_weight_updates,
     crowded_differences,

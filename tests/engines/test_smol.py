@@ -6,7 +6,7 @@ import urllib.request
 import pytest
 
 from endstop import LLM, Request
-from engines.launch import serve
+from testbed.launch import serve
 from tests.support.models import smol_folder, smol_with_eos_zero
 
 NUMBER = Request([{"role": "user", "content": "Give me a number."}], regex="[0-9]+", logprobs=None)

@@ -7,7 +7,7 @@ import urllib.request
 from contextlib import contextmanager
 
 from benchmarks.scripted_server import wait_for
-from engines.launch import free_port, running
+from testbed.launch import free_port, running
 
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from endstop.cli import main; main()"
 

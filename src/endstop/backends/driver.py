@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import replace
 
+from endstop.backends.completion_builder import CompletionBuilder
 from endstop.backends.protocol import Backend, Job
-from endstop.backends.record import Record
 from endstop.contract.completion import Completion, Delta
 from endstop.contract.errors import ApproximateWarning, EndstopError, EngineError, RefusedError
 from endstop.contract.seeds import resume_seed
@@ -26,7 +26,7 @@ class Driver:
         self._warned: set[Verdict] = set()
 
     async def run(
-        self, record: Record, sink: DeltaSink | None, is_aborted: Callable[[], bool]
+        self, record: CompletionBuilder, sink: DeltaSink | None, is_aborted: Callable[[], bool]
     ) -> Completion:
         """Generate to the end. A cancel while `is_aborted()` ends the sample as `abort`."""
         job = None
@@ -48,7 +48,7 @@ class Driver:
             sink(last)
         return last.completion
 
-    async def _generate(self, job: Job, record: Record, sink: DeltaSink | None) -> None:
+    async def _generate(self, job: Job, record: CompletionBuilder, sink: DeltaSink | None) -> None:
         """Until the sample ends or the engine gives it up. The last delta is left to `run`."""
         matcher = record.matcher
         # An engine that stops where the contract does not is asked again from there.
@@ -67,7 +67,7 @@ class Driver:
             if len(matcher.token_ids) == before:
                 raise EngineError(f"{self._backend.name} ended a request without giving a token.")
 
-    async def _next_job(self, job: Job, record: Record) -> Job:
+    async def _next_job(self, job: Job, record: CompletionBuilder) -> Job:
         sample = record.remainder()
         done, seed = len(sample.output_token_ids), sample.params.seed
         sampled = sample.params.temperature > 0
@@ -81,7 +81,7 @@ class Driver:
             self._act_on(verdict, record)
         return job
 
-    def _act_on(self, verdict: Verdict, record: Record) -> None:
+    def _act_on(self, verdict: Verdict, record: CompletionBuilder) -> None:
         name, way_out = self._backend.name, verdict.way_out[:1].upper() + verdict.way_out[1:]
         if verdict.support is Support.REFUSED:
             raise RefusedError(

@@ -12,7 +12,7 @@ from endstop.contract.names import unknown_name
 ENTRY_POINT_GROUP = "endstop.backends"
 OUTSIDE_ENGINES = ("vllm", "sglang", "trtllm", "megatron", "dynamo", "llamacpp")
 _BUILT_IN = {"local": "endstop.backends.local:LocalBackend"} | {
-    name: f"endstop.backends.engines.{name}:open_backend" for name in OUTSIDE_ENGINES
+    name: f"endstop.backends.adapters.{name}:open_backend" for name in OUTSIDE_ENGINES
 }
 
 

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 from endstop.batch.row import PROMPT_COLUMNS, RawRow
 from endstop.contract.errors import InputError
 from endstop.contract.names import quote, snake_case
-from endstop.text_files import UNDECODED
+from endstop.files.text import UNDECODED
 
 _SEPARATORS = ",;\t|"
 _MAX_TITLE_LINES = 20

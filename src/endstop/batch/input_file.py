@@ -9,7 +9,7 @@ from endstop.batch.csv_rows import read_csv
 from endstop.batch.json_rows import read_json
 from endstop.batch.row import KNOWN_COLUMNS, RawRow
 from endstop.contract.errors import InputError
-from endstop.text_files import open_text
+from endstop.files.text import open_text
 
 _PARQUET_MARK = b"PAR1"
 _ARCHIVE_MARKS = (b"PK\x03\x04", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xd0\xcf\x11\xe0")

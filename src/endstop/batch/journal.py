@@ -14,7 +14,7 @@ from typing import Any, Self
 from endstop.batch.fingerprint import what_differs
 from endstop.batch.output import FORMAT_VERSION, json_line
 from endstop.contract.errors import InputError
-from endstop.whole_files import replacing
+from endstop.files.atomic import replacing
 
 _LINE_START = b'{"id": '
 

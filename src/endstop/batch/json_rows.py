@@ -6,7 +6,7 @@ from typing import Any, TextIO
 
 from endstop.batch.row import RawRow
 from endstop.contract.errors import InputError
-from endstop.text_files import JSON_DECODER, UNDECODED
+from endstop.files.text import JSON_DECODER, UNDECODED
 
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
 _COMMENTS = ("#", "//", "```")

@@ -10,8 +10,8 @@ from typing import Any
 
 from endstop.async_llm import AsyncLLM
 from endstop.batch.fingerprint import JobIdentity
-from endstop.batch.job import Job, RowResult
 from endstop.batch.row import RawRow
+from endstop.batch.run import BatchRun, RowResult
 from endstop.contract.errors import EngineError, SettingError
 from endstop.contract.params import SamplingParams
 
@@ -31,7 +31,7 @@ class _Worker:
         self, llm_arguments: dict[str, Any], params: SamplingParams, identity: JobIdentity
     ) -> None:
         self._runner = asyncio.Runner()
-        self._job = Job(AsyncLLM(**llm_arguments), params, identity)
+        self._job = BatchRun(AsyncLLM(**llm_arguments), params, identity)
 
     def __call__(self, block: Any) -> dict[str, list[bytes]]:
         async def results() -> list[RowResult]:

@@ -12,7 +12,7 @@ from pyarrow import parquet
 
 from endstop.batch.output import json_line
 from endstop.contract.errors import InputError
-from endstop.whole_files import replacing
+from endstop.files.atomic import replacing
 
 _JSON_COLUMNS_KEY = b"endstop.json_columns"
 _ROWS_A_GROUP = 1024

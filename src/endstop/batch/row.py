@@ -12,7 +12,7 @@ from endstop.contract.errors import InputError
 from endstop.contract.names import quote, snake_case
 from endstop.contract.params import NEUTRAL, SETTING_SPELLINGS
 from endstop.contract.request import Request
-from endstop.text_files import JSON_DECODER, unescape
+from endstop.files.text import JSON_DECODER, unescape
 
 PROMPT_COLUMNS = ("prompt", "messages", "prompt_token_ids")
 _CHAT_COLUMNS = ("tools", "chat_template_kwargs")

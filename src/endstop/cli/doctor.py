@@ -11,7 +11,7 @@ from endstop.checkpoint import Checkpoint
 from endstop.cli import terminal
 from endstop.contract.errors import InputError
 from endstop.diagnose.doctor import describe_token, end_marker, examine, mended_generation_config
-from endstop.whole_files import replacing
+from endstop.files.atomic import replacing
 
 
 def doctor(

@@ -13,7 +13,7 @@ from endstop.config import Config, load_config
 from endstop.contract.errors import SettingError
 from endstop.contract.names import quote
 from endstop.contract.params import NEUTRAL, OTHER_SPELLINGS, SamplingParams
-from endstop.text_files import JSON_DECODER, open_text, unescape
+from endstop.files.text import JSON_DECODER, open_text, unescape
 
 
 @dataclass(frozen=True)

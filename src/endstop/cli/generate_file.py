@@ -15,11 +15,11 @@ import typer
 from endstop.async_llm import AsyncLLM
 from endstop.batch.fingerprint import JobIdentity
 from endstop.batch.input_file import read_rows
-from endstop.batch.job import Job, RowResult
 from endstop.batch.journal import Journal
 from endstop.batch.on_ray import RayOptions, run_on_ray
 from endstop.batch.output import json_line
 from endstop.batch.row import RawRow
+from endstop.batch.run import BatchRun, RowResult
 from endstop.cli import terminal
 from endstop.cli.tally import Tally
 from endstop.contract.errors import InputError
@@ -92,7 +92,7 @@ def _run(
     keep: Callable[[RowResult], None],
 ) -> None:
     async def here(llm: AsyncLLM) -> None:
-        async with llm, aclosing(Job(llm, job.params, identity).run(rows)) as results:
+        async with llm, aclosing(BatchRun(llm, job.params, identity).run(rows)) as results:
             tally.start_clock()
             async for result in results:
                 keep(result)

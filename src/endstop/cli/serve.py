@@ -17,7 +17,7 @@ from endstop.config import load_config
 from endstop.contract import layers
 from endstop.contract.errors import SettingError
 from endstop.contract.params import SamplingParams
-from endstop.open_files import raise_open_file_limit
+from endstop.files.descriptors import raise_open_file_limit
 
 
 class RequestParams(StrEnum):

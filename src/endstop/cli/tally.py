@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rich.progress import MofNCompleteColumn, Progress
 
-from endstop.batch.job import RowResult
+from endstop.batch.run import RowResult
 from endstop.cli import terminal
 
 _SECONDS_BETWEEN_LOG_LINES = 10

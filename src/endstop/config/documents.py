@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from endstop.contract.errors import ConfigError
-from endstop.text_files import JSON_DECODER, UNDECODED, open_text
+from endstop.files.text import JSON_DECODER, UNDECODED, open_text
 
 _MAX_CHARACTERS = 4 << 20
 _MAX_VALUES = 1_000_000  # with YAML's aliases written out

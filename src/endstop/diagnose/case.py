@@ -27,10 +27,10 @@ SPECIAL = Role("special")  # a special token that ends nothing
 class NextBest:
     """What the probe says when its scripted token is banned."""
 
-    banned: "Piece"
+    banned: "ScriptToken"
 
 
-Piece = str | bytes | Role | NextBest
+ScriptToken = str | bytes | Role | NextBest
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,9 @@ class Case:
 
     group: str
     name: str
-    script: Sequence[Piece]
+    script: Sequence[ScriptToken]
     settings: Mapping[str, Any]
-    output: int | Sequence[Piece]
+    output: int | Sequence[ScriptToken]
     text: str | None  # `None` where it depends on the tokenizer
     ends_on: str | Role | bytes | None = None  # a stop string, a stop token, or the limit
 
@@ -104,7 +104,7 @@ class Staged:
     def request(self) -> Request:
         return Request(self.prompt, **self.settings)
 
-    def token(self, piece: Piece) -> int:
+    def token(self, piece: ScriptToken) -> int:
         if isinstance(piece, NextBest):
             banned = self.token(piece.banned)
             checkpoint = self._probe.checkpoint

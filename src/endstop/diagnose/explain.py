@@ -5,10 +5,10 @@ from importlib import import_module
 from types import SimpleNamespace
 from typing import Any, cast
 
-from endstop.backends.engines.unaided import UNAIDED, unaided_topic
+from endstop.backends.adapters.unaided import UNAIDED, unaided_topic
 from endstop.backends.outside.bans import Bans
 from endstop.backends.outside.connection import Connection
-from endstop.backends.outside.plan import Plan
+from endstop.backends.outside.leg_planner import LegPlanner
 from endstop.backends.outside.review import mode_to_ask_for, review
 from endstop.backends.protocol import Job, Opening
 from endstop.backends.samples import make_sample
@@ -62,7 +62,7 @@ def _paths(backend: str, checkpoint: Checkpoint | None) -> list[tuple[str, Conne
     )
     model, module = (
         checkpoint or cast(Checkpoint, unknown),
-        import_module(f"endstop.backends.engines.{backend}"),
+        import_module(f"endstop.backends.adapters.{backend}"),
     )
     paths: list[tuple[str, Connection]] = []
     if hasattr(module, "InProcess"):
@@ -90,7 +90,7 @@ def _explain_path(
     }
     payload = None
     if all(verdict.support is not Support.REFUSED for verdict in verdicts.values()):
-        leg = Plan(dialect, job).next_leg(Bans(job, 0))
+        leg = LegPlanner(dialect, job).next_leg(Bans(job, 0))
         payload = _with_placeholders(connection.payload(leg))
     sent, settings = dialect.spell(params), []
     for name in dict.fromkeys([*given.given(), *verdicts]):

@@ -20,9 +20,9 @@ from endstop.contract.errors import EndstopError, SettingError
 from endstop.contract.names import quote
 from endstop.contract.params import SamplingParams, as_params
 from endstop.server import bodies, parsing, spellings
+from endstop.server.auth_and_limits import AuthAndLimits
 from endstop.server.derender import Derenderer
 from endstop.server.errors import HttpError, error_response
-from endstop.server.gate import Gate
 from endstop.server.generation import Generation, Generator, json_response
 from endstop.server.metrics import Metrics
 from endstop.server.render import Rendered, Renderer
@@ -43,7 +43,7 @@ class Limits:
 def create_app(renderer: Renderer, llm: AsyncLLM | None, model: str, limits: Limits) -> FastAPI:
     """Without an LLM, it serves only what a tokenizer can."""
     app, metrics = FastAPI(title="Endstop", version=version("endstop"), redoc_url=None), Metrics()
-    app.add_middleware(Gate, metrics, limits.api_key, limits.max_body_bytes)
+    app.add_middleware(AuthAndLimits, metrics, limits.api_key, limits.max_body_bytes)
     for kind in (EndstopError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _on_error)
     routes = _Routes(renderer, Generator(llm, metrics, limits.max_queue) if llm else None, model)
@@ -123,8 +123,8 @@ class _Routes:
         assert self._generator
         params = await self._work(body, request, settings)
         reply_id = f"generate-tokens-{body.request_id or uuid.uuid4().hex}"
-        wording = TokenReply(body, params, self._model, reply_id, int(time.time()))
-        return Generation(self._generator, body, [body.token_ids], params, wording)
+        reply_format = TokenReply(body, params, self._model, reply_id, int(time.time()))
+        return Generation(self._generator, body, [body.token_ids], params, reply_format)
 
     async def derender_completion(
         self, body: bodies.CompletionDerenderBody, request: Request
@@ -176,8 +176,10 @@ class _Routes:
     ) -> Response:
         assert self._generator
         rendered = await self._work(body, request, lambda: self._renderer.render(body))
-        wording = Reply(rendered, self._checkpoint, self._model, _new_id(body), int(time.time()))
-        return Generation(self._generator, body, rendered.prompts, rendered.params, wording)
+        reply_format = Reply(
+            rendered, self._checkpoint, self._model, _new_id(body), int(time.time())
+        )
+        return Generation(self._generator, body, rendered.prompts, rendered.params, reply_format)
 
     async def _generate_bodies(
         self, body: bodies.CompletionBody | bodies.ChatBody, request: Request

@@ -9,7 +9,7 @@ from endstop.contract.errors import SettingError
 from endstop.contract.stop_matcher import StopMatcher
 from endstop.contract.vocabulary import Vocabulary
 from endstop.server.bodies import Generated, GeneratedChoice
-from endstop.server.pieces import Piece, details_of
+from endstop.server.choice_delta import ChoiceDelta, details_of
 from endstop.server.render import Rendered
 from endstop.server.replies import ChoiceState, Reply
 
@@ -65,15 +65,15 @@ class Derenderer:
     def whole(self, responses: list[Generated], prompt_tokens: int | None) -> dict[str, Any]:
         if len(responses) != len(self._rendered.prompts):
             raise SettingError("There should be one generate response for each prompt.")
-        pieces = [
-            self._piece(response, number, choice, _StreamState(), ends=True)
+        deltas = [
+            self._choice_delta(response, number, choice, _StreamState(), ends=True)
             for number, response in enumerate(responses)
             for choice in response.choices
         ]
         reply = self._reply(responses[0], prompt_tokens)
         if prompt_tokens is None and all(each.usage for each in responses):
             reply.prompt_tokens = sum(each.usage.prompt_tokens for each in responses if each.usage)
-        return reply.whole(pieces)
+        return reply.whole(deltas)
 
     def chunk(
         self,
@@ -91,7 +91,9 @@ class Derenderer:
         reply = self._reply(chunk, chunk.usage.prompt_tokens if chunk.usage else prompt_tokens)
         reply.states = state.choices
         result = reply.chunk(
-            self._piece(chunk, prompt_index, choice, state, ends=choice.finish_reason is not None)
+            self._choice_delta(
+                chunk, prompt_index, choice, state, ends=choice.finish_reason is not None
+            )
             for choice in chunk.choices
         )
         if chunk.usage:
@@ -105,28 +107,30 @@ class Derenderer:
         reply.prompt_tokens = reply.prompt_tokens if prompt_tokens is None else prompt_tokens
         return reply
 
-    def _piece(
+    def _choice_delta(
         self,
         response: Generated,
         number: int,
         choice: GeneratedChoice,
         state: _StreamState,
         ends: bool,
-    ) -> Piece:
+    ) -> ChoiceDelta:
         params, token_ids = self._rendered.params, choice.token_ids or []
         saved = state.matchers.get(choice.index) or _MatcherState()
         matcher = _PortableMatcher(self._vocabulary, params)
         matcher.load(saved)
         text = matcher.feed(token_ids)
-        piece = Piece(number, choice.index, text, token_ids, None, None, details=details_of(choice))
+        delta = ChoiceDelta(
+            number, choice.index, text, token_ids, None, None, details=details_of(choice)
+        )
         if not saved.ended and (ends or matcher.finish_reason):
             # The replay's reason is the contract's. The engine's stands where the replay has none.
-            piece.finish_reason = matcher.finish_reason or choice.finish_reason or "length"
-            piece.stop_reason = matcher.stop_reason if matcher.finish_reason else choice.stop_reason
-            piece.text += matcher.abort()
+            delta.finish_reason = matcher.finish_reason or choice.finish_reason or "length"
+            delta.stop_reason = matcher.stop_reason if matcher.finish_reason else choice.stop_reason
+            delta.text += matcher.abort()
         state.matchers[choice.index] = matcher.save()
         if choice.output_text is not None:
-            piece.text = choice.output_text
+            delta.text = choice.output_text
 
         scored = (choice.logprobs and choice.logprobs.content) or []
         if params.logprobs is not None:
@@ -134,17 +138,17 @@ class Derenderer:
                 raise SettingError(
                     "The request asks for logprobs, but the choice lacks one for each id."
                 )
-            piece.logprobs = [each.logprob for each in scored]
+            delta.logprobs = [each.logprob for each in scored]
             ranked = [sorted(each.top_logprobs, key=lambda top: -top.logprob) for each in scored]
             tops = [{top.token_id: top.logprob for top in row} for row in ranked]
-            piece.top_logprobs = [dict(list(row.items())[: params.logprobs]) for row in tops]
+            delta.top_logprobs = [dict(list(row.items())[: params.logprobs]) for row in tops]
         if rows := response.prompt_logprobs:
             if len(rows) != len(self._rendered.prompts[number]):
                 raise SettingError("prompt_logprobs should have an entry for each prompt token.")
-            piece.prompt_logprobs = [
+            delta.prompt_logprobs = [
                 {t: e.logprob for t, e in (row or {}).items()} for row in rows[1:]
             ]
-        listed = [*(piece.top_logprobs or ()), *(piece.prompt_logprobs or ()), token_ids]
+        listed = [*(delta.top_logprobs or ()), *(delta.prompt_logprobs or ()), token_ids]
         if not all(0 <= token < self._vocabulary.vocab_size for row in listed for token in row):
             raise SettingError("The generate response has a token id outside the vocabulary.")
-        return piece
+        return delta

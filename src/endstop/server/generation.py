@@ -16,19 +16,19 @@ from endstop.contract.errors import EndstopError
 from endstop.contract.params import SamplingParams
 from endstop.contract.request import Request
 from endstop.server.bodies import Streamable
+from endstop.server.choice_delta import ChoiceDelta
 from endstop.server.errors import HttpError, error_json, error_response
 from endstop.server.metrics import Metrics
-from endstop.server.pieces import Piece
 
 STALLED_READER_SECONDS = 60.0
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
-class Wording(Protocol):
-    """How pieces are written for one route."""
+class ReplyFormat(Protocol):
+    """How deltas are written for one route."""
 
-    def whole(self, pieces: Iterable[Piece]) -> dict[str, Any]: ...
-    def chunk(self, pieces: Iterable[Piece]) -> dict[str, Any]: ...
+    def whole(self, deltas: Iterable[ChoiceDelta]) -> dict[str, Any]: ...
+    def chunk(self, deltas: Iterable[ChoiceDelta]) -> dict[str, Any]: ...
     def usage_chunk(self) -> dict[str, Any]: ...
 
 
@@ -59,10 +59,10 @@ class Generation(Response):
         body: Streamable,
         prompts: list[list[int]],
         params: SamplingParams,
-        wording: Wording,
+        reply_format: ReplyFormat,
     ) -> None:
         super().__init__()
-        self._generator, self._request, self._wording = generator, body, wording
+        self._generator, self._request, self._format = generator, body, reply_format
         self._requests = [Request(prompt, params) for prompt in prompts]
         self._params = params
         self._started = False
@@ -96,7 +96,7 @@ class Generation(Response):
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             if not self._request.stream:
-                reply = self._wording.whole(await self._whole_pieces())
+                reply = self._format.whole(await self._whole_choices())
                 await json_response(reply)(scope, receive, send)
                 return
             await self._stream(send)
@@ -109,18 +109,18 @@ class Generation(Response):
             await self._send(send, b"data: %s\n\n" % error_json(error).encode())
         await self._send(send, b"data: [DONE]\n\n", more=False)
 
-    async def _whole_pieces(self) -> list[Piece]:
-        pieces = []
+    async def _whole_choices(self) -> list[ChoiceDelta]:
+        deltas = []
         for result in await self._generator.llm.generate(self._requests, return_exceptions=True):
             if isinstance(result, EndstopError):
                 raise result
             self._count(result)
-            pieces.append(Piece.of(result))
-        return pieces
+            deltas.append(ChoiceDelta.of(result))
+        return deltas
 
     async def _stream(self, send: Send) -> None:
         if self._params.prompt_logprobs is not None:  # they come first, and are known only last
-            await self._send(send, self._events(await self._whole_pieces()))
+            await self._send(send, self._events(await self._whole_choices()))
         else:
             async with self._generator.llm.stream(self._requests) as stream:
                 async for first in stream:
@@ -128,12 +128,12 @@ class Generation(Response):
                     for delta in deltas:
                         if delta.completion:
                             self._count(delta.completion)
-                    await self._send(send, self._events(map(Piece.of, deltas)))
+                    await self._send(send, self._events(map(ChoiceDelta.of, deltas)))
         if self._request.stream_options and self._request.stream_options.include_usage:
-            await self._send(send, b"data: %s\n\n" % encoded(self._wording.usage_chunk()))
+            await self._send(send, b"data: %s\n\n" % encoded(self._format.usage_chunk()))
 
-    def _events(self, pieces: Iterable[Piece]) -> bytes:
-        return b"".join([b"data: %s\n\n" % encoded(self._wording.chunk([each])) for each in pieces])
+    def _events(self, deltas: Iterable[ChoiceDelta]) -> bytes:
+        return b"".join([b"data: %s\n\n" % encoded(self._format.chunk([each])) for each in deltas])
 
     def _count(self, completion: Completion) -> None:
         self._unfinished -= 1

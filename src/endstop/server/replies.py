@@ -1,4 +1,4 @@
-"""From pieces to OpenAI's replies. A whole reply is a stream in which each choice has one piece."""
+"""From deltas to OpenAI's replies. A whole reply is a stream in which each choice has one delta."""
 
 import hashlib
 from collections.abc import Iterable
@@ -10,8 +10,8 @@ from pydantic import BaseModel
 from endstop.contract.completion import TopLogprobs
 from endstop.contract.vocabulary import Vocabulary, whole_text
 from endstop.server.bodies import CompletionBody
+from endstop.server.choice_delta import ChoiceDelta, scored_rows, usage, wire_prompt_logprobs
 from endstop.server.parsing import Parser
-from endstop.server.pieces import Piece, scored_rows, usage, wire_prompt_logprobs
 from endstop.server.render import Rendered
 
 
@@ -33,61 +33,61 @@ class Reply:
         asked = rendered.body.logprobs
         self._shows_logprobs = asked is not None and asked is not False
 
-    def whole(self, pieces: Iterable[Piece]) -> dict[str, Any]:
-        reply = self._envelope(pieces, streamed=False)
+    def whole(self, deltas: Iterable[ChoiceDelta]) -> dict[str, Any]:
+        reply = self._envelope(deltas, streamed=False)
         return reply | {"usage": usage(self.prompt_tokens, self.completion_tokens)}
 
-    def chunk(self, pieces: Iterable[Piece]) -> dict[str, Any]:
-        return self._envelope(pieces, streamed=True)
+    def chunk(self, deltas: Iterable[ChoiceDelta]) -> dict[str, Any]:
+        return self._envelope(deltas, streamed=True)
 
     def usage_chunk(self) -> dict[str, Any]:
         return self.chunk([]) | {"usage": usage(self.prompt_tokens, self.completion_tokens)}
 
-    def _envelope(self, pieces: Iterable[Piece], streamed: bool) -> dict[str, Any]:
+    def _envelope(self, deltas: Iterable[ChoiceDelta], streamed: bool) -> dict[str, Any]:
         chat_kind = "chat.completion.chunk" if streamed else "chat.completion"
         choices: list[dict[str, Any]] = []
         reply = self._head | {
             "object": chat_kind if self._is_chat else "text_completion",
             "choices": choices,
         }
-        for piece in map(Piece.emptied, pieces) if self._rendered.only_echoes else pieces:
-            index = piece.prompt_index * self._rendered.params.n + piece.index
-            prompt, is_first = self._rendered.prompts[piece.prompt_index], index not in self.states
+        for delta in map(ChoiceDelta.emptied, deltas) if self._rendered.only_echoes else deltas:
+            index = delta.prompt_index * self._rendered.params.n + delta.index
+            prompt, is_first = self._rendered.prompts[delta.prompt_index], index not in self.states
             if is_first:
                 parser = self._rendered.parser
                 self.states[index] = ChoiceState(parser=parser and parser.model_copy())
-            self.completion_tokens += len(piece.token_ids)
+            self.completion_tokens += len(delta.token_ids)
             choice = {
                 "index": index,
                 "logprobs": None,
-                "finish_reason": piece.finish_reason,
-                "stop_reason": piece.stop_reason,
-                **piece.details,
+                "finish_reason": delta.finish_reason,
+                "stop_reason": delta.stop_reason,
+                **delta.details,
             }
             if self._is_chat:
-                self._fill_chat(choice, piece, self.states[index], is_first, streamed)
+                self._fill_chat(choice, delta, self.states[index], is_first, streamed)
             else:
-                self._fill_completion(choice, piece, self.states[index], is_first)
+                self._fill_completion(choice, delta, self.states[index], is_first)
             about_prompt = reply if self._is_chat else choice
             if self._body.return_token_ids:
-                choice["token_ids"] = piece.token_ids
+                choice["token_ids"] = delta.token_ids
                 about_prompt |= {"prompt_token_ids": prompt} if is_first else {}
-            if piece.prompt_logprobs is not None:
-                about_prompt["prompt_logprobs"] = wire_prompt_logprobs(piece.prompt_logprobs)
+            if delta.prompt_logprobs is not None:
+                about_prompt["prompt_logprobs"] = wire_prompt_logprobs(delta.prompt_logprobs)
             choices.append(choice)
         return reply
 
     def _fill_completion(
-        self, choice: dict[str, Any], piece: Piece, state: ChoiceState, is_first: bool
+        self, choice: dict[str, Any], delta: ChoiceDelta, state: ChoiceState, is_first: bool
     ) -> None:
-        choice["text"], token_ids = piece.text, piece.token_ids
-        rows: list[TopLogprobs | None] = list(self._rows(piece))
+        choice["text"], token_ids = delta.text, delta.token_ids
+        rows: list[TopLogprobs | None] = list(self._rows(delta))
         if is_first and getattr(self._body, "echo", False):
-            prompt = self._rendered.prompts[piece.prompt_index]
-            choice["text"] = self._prompt_text(piece.prompt_index) + piece.text
+            prompt = self._rendered.prompts[delta.prompt_index]
+            choice["text"] = self._prompt_text(delta.prompt_index) + delta.text
             token_ids = prompt + token_ids
             unscored: list[TopLogprobs | None] = [None] * len(prompt)
-            rows = ([None, *piece.prompt_logprobs] if piece.prompt_logprobs else unscored) + rows
+            rows = ([None, *delta.prompt_logprobs] if delta.prompt_logprobs else unscored) + rows
         if self._shows_logprobs:
             lengths = [len(self._bytes(token).decode(errors="ignore")) for token in token_ids]
             *offsets, state.text_offset = accumulate(lengths, initial=state.text_offset)
@@ -105,13 +105,13 @@ class Reply:
     def _fill_chat(
         self,
         choice: dict[str, Any],
-        piece: Piece,
+        delta: ChoiceDelta,
         state: ChoiceState,
         is_first: bool,
         streamed: bool,
     ) -> None:
         parser = state.parser or Parser(reasoning=False, tools=False)
-        parsed = parser.feed(piece.text, is_last=piece.finish_reason is not None)
+        parsed = parser.feed(delta.text, is_last=delta.finish_reason is not None)
         message: dict[str, Any] = {"role": "assistant"} if is_first else {}
         message["content"] = "".join(parsed.content)
         if reasoning := "".join(parsed.reasoning):
@@ -119,28 +119,28 @@ class Reply:
         if parsed.calls:
             message["content"] = message["content"] or None
             numbered = enumerate(parsed.calls, parser.calls - len(parsed.calls))
-            message["tool_calls"] = [self._call(piece, *each, streamed) for each in numbered]
-        if parser.calls and piece.finish_reason == "stop":
+            message["tool_calls"] = [self._call(delta, *each, streamed) for each in numbered]
+        if parser.calls and delta.finish_reason == "stop":
             choice["finish_reason"] = "tool_calls"
         if self._shows_logprobs:
-            tops = piece.top_logprobs or [{}] * len(piece.token_ids)
+            tops = delta.top_logprobs or [{}] * len(delta.token_ids)
             content = [
                 self._scored(token, row[token])
                 | {"top_logprobs": [self._scored(*each) for each in top.items()]}
-                for token, row, top in zip(piece.token_ids, self._rows(piece), tops, strict=True)
+                for token, row, top in zip(delta.token_ids, self._rows(delta), tops, strict=True)
             ]
             choice["logprobs"] = {"content": content}
             if not streamed:  # what NeMo-Gym trains on, and sends back with the next turn
                 message["prompt_token_ids"] = self._rendered.prompts[0]
-                message["generation_token_ids"] = piece.token_ids
+                message["generation_token_ids"] = delta.token_ids
                 message["generation_log_probs"] = [each["logprob"] for each in content]
         choice["delta" if streamed else "message"] = message
 
     def _call(
-        self, piece: Piece, number: int, call: tuple[str, str], streamed: bool
+        self, delta: ChoiceDelta, number: int, call: tuple[str, str], streamed: bool
     ) -> dict[str, Any]:
         """Its id comes from the conversation, so that every route gives the same one."""
-        place = f"{self._rendered.prompts[0]} {piece.index} {number}".encode()
+        place = f"{self._rendered.prompts[0]} {delta.index} {number}".encode()
         return {
             **({"index": number} if streamed else {}),
             "id": f"call_{hashlib.blake2b(place, digest_size=12).hexdigest()}",
@@ -148,10 +148,10 @@ class Reply:
             "function": {"name": call[0], "arguments": call[1]},
         }
 
-    def _rows(self, piece: Piece) -> list[TopLogprobs]:
+    def _rows(self, delta: ChoiceDelta) -> list[TopLogprobs]:
         if not self._shows_logprobs:
             return []
-        return scored_rows(piece.token_ids, piece.logprobs or [], piece.top_logprobs)
+        return scored_rows(delta.token_ids, delta.logprobs or [], delta.top_logprobs)
 
     def _prompt_text(self, number: int) -> str:
         given = getattr(self._body, "prompt", None)

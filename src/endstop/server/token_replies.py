@@ -1,11 +1,11 @@
-"""From pieces to the generate route's replies, in vLLM's format."""
+"""From deltas to the generate route's replies, in vLLM's format."""
 
 from collections.abc import Iterable
 from typing import Any
 
 from endstop.contract.params import SamplingParams
 from endstop.server.bodies import GenerateBody
-from endstop.server.pieces import Piece, scored_rows, usage, wire_prompt_logprobs
+from endstop.server.choice_delta import ChoiceDelta, scored_rows, usage, wire_prompt_logprobs
 
 
 class TokenReply:
@@ -15,11 +15,11 @@ class TokenReply:
         self._body, self._has_stops, self._tokens = body, bool(params.stop), 0
         self._head = {"request_id": reply_id, "model": model, "created": created}
 
-    def whole(self, pieces: Iterable[Piece]) -> dict[str, Any]:
-        reply = self.chunk(pieces)
+    def whole(self, deltas: Iterable[ChoiceDelta]) -> dict[str, Any]:
+        reply = self.chunk(deltas)
         return reply | {"usage": self.usage_chunk()["usage"]}
 
-    def chunk(self, pieces: Iterable[Piece]) -> dict[str, Any]:
+    def chunk(self, deltas: Iterable[ChoiceDelta]) -> dict[str, Any]:
         choices: list[dict[str, Any]] = []
         reply = self._head | {
             "output_mode": self._body.output_mode,
@@ -28,38 +28,38 @@ class TokenReply:
         }
         if self._body.return_token_ids and not self._tokens:
             reply["prompt_token_ids"] = self._body.token_ids
-        for piece in pieces:
-            self._tokens += len(piece.token_ids)
-            choices.append(self._choice(piece))
-            if piece.prompt_logprobs is not None:
-                reply["prompt_logprobs"] = wire_prompt_logprobs(piece.prompt_logprobs)
+        for delta in deltas:
+            self._tokens += len(delta.token_ids)
+            choices.append(self._choice(delta))
+            if delta.prompt_logprobs is not None:
+                reply["prompt_logprobs"] = wire_prompt_logprobs(delta.prompt_logprobs)
         return reply
 
     def usage_chunk(self) -> dict[str, Any]:
         return self.chunk([]) | {"usage": usage(len(self._body.token_ids), self._tokens)}
 
-    def _choice(self, piece: Piece) -> dict[str, Any]:
+    def _choice(self, delta: ChoiceDelta) -> dict[str, Any]:
         choice = {
-            "index": piece.index,
-            "token_ids": piece.token_ids,
+            "index": delta.index,
+            "token_ids": delta.token_ids,
             "logprobs": None,
-            "finish_reason": piece.finish_reason,
-            "stop_reason": piece.stop_reason,
-            **piece.details,
+            "finish_reason": delta.finish_reason,
+            "stop_reason": delta.stop_reason,
+            **delta.details,
         }
         if self._has_stops:
-            choice["output_text"] = piece.text
+            choice["output_text"] = delta.text
         if self._body.output_mode == "text":
-            choice["text"] = piece.text
-        if piece.logprobs is not None:
-            rows = scored_rows(piece.token_ids, piece.logprobs, piece.top_logprobs)
+            choice["text"] = delta.text
+        if delta.logprobs is not None:
+            rows = scored_rows(delta.token_ids, delta.logprobs, delta.top_logprobs)
             content = [
                 {
                     "token_id": token,
                     "logprob": row[token],
                     "top_logprobs": [{"token_id": t, "logprob": value} for t, value in row.items()],
                 }
-                for token, row in zip(piece.token_ids, rows, strict=True)
+                for token, row in zip(delta.token_ids, rows, strict=True)
             ]
             choice["logprobs"] = {"content": content}
         return choice

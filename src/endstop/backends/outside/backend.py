@@ -14,7 +14,7 @@ from endstop.backends.outside import probing
 from endstop.backends.outside.bans import Bans
 from endstop.backends.outside.connection import Connection
 from endstop.backends.outside.dialect import Leg
-from endstop.backends.outside.plan import Plan
+from endstop.backends.outside.leg_planner import LegPlanner
 from endstop.backends.outside.review import mode_to_ask_for, review
 from endstop.backends.protocol import Job, Opening, Weights
 from endstop.contract.errors import EngineError, EngineUnavailableError, RefusedError, SettingError
@@ -95,7 +95,7 @@ class OutsideBackend:
     async def generate(self, job: Job) -> AsyncGenerator[Chunk, None]:
         job = self._fitted(job)
         dialect, sample = self.connection.dialect, job.sample
-        plan = Plan(dialect, job, self._options.always_stream)
+        planner = LegPlanner(dialect, job, self._options.always_stream)
         bans = Bans(job, self._checkpoint.model_vocab_size)
         failures = 0
         async with self._slot():
@@ -106,7 +106,7 @@ class OutsideBackend:
             while True:  # the driver closes this generator at the sample's end
                 before, loaded = (len(bans.output), len(bans.rejected)), self._loaded
                 try:
-                    async with aclosing(self._run(job, plan.next_leg(bans), bans)) as chunks:
+                    async with aclosing(self._run(job, planner.next_leg(bans), bans)) as chunks:
                         async for chunk in chunks:
                             kept = bans.take(chunk.token_ids)
                             if chunk.extra or loaded.version:

@@ -10,7 +10,7 @@ from urllib.parse import quote, urlsplit
 
 from endstop.backends.outside.http_socket import HttpSocket
 from endstop.contract.errors import SettingError
-from endstop.open_files import raise_open_file_limit
+from endstop.files.descriptors import raise_open_file_limit
 
 _HOST = re.compile(r"[\w.:%-]+")
 _CONNECT_SECONDS = 10

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from endstop.backends.outside.dialect import MODE_STAGES, Dialect, Stages
-from endstop.backends.outside.plan import Plan
+from endstop.backends.outside.leg_planner import LegPlanner
 from endstop.backends.protocol import Job
 from endstop.contract.layers import FILTERS, PENALTIES, is_neutral
 from endstop.contract.params import SamplingParams
@@ -18,10 +18,10 @@ def review(dialect: Dialect, job: Job, engine_mode: str | None) -> Iterator[Verd
     for quirk in dialect.quirks:
         if quirk.applies(params):
             yield Verdict(quirk.setting, quirk.support, quirk.reason, quirk.way_out)
-    plan = Plan(dialect, job)
-    yield from _review_emulation(dialect, plan, job.sample)
+    planner = LegPlanner(dialect, job)
+    yield from _review_emulation(dialect, planner, job.sample)
     if params.logprobs is not None:
-        yield from _review_logprobs(dialect, plan, job.sample, engine_mode)
+        yield from _review_logprobs(dialect, planner, job.sample, engine_mode)
 
 
 def mode_to_ask_for(dialect: Dialect, sample: Sample) -> str:
@@ -41,16 +41,16 @@ def _review_values(dialect: Dialect, params: SamplingParams) -> Iterator[Verdict
             yield Verdict(name, entry.support, entry.note, entry.way_out)
 
 
-def _review_emulation(dialect: Dialect, plan: Plan, sample: Sample) -> Iterator[Verdict]:
+def _review_emulation(dialect: Dialect, planner: LegPlanner, sample: Sample) -> Iterator[Verdict]:
     params = sample.params
-    for name in plan.redrawn if params.temperature else ():
+    for name in planner.redrawn if params.temperature else ():
         if dialect.allows_by == "nothing":
             reason = "it cannot ban tokens, so one that keeps coming gives way to the next best"
             yield Verdict(name, Support.APPROXIMATE, reason, "use greedy, or another backend")
         elif _has_filters(params):
             reason = "the ban is applied after its filters, not before"
             yield Verdict(name, Support.APPROXIMATE, reason, "turn off top_k, top_p and min_p")
-    if plan.keeps_penalty_counts and (sample.output_token_ids or plan.redrawn):
+    if planner.keeps_penalty_counts and (sample.output_token_ids or planner.redrawn):
         name = "presence_penalty" if params.presence_penalty else "frequency_penalty"
         reason = "it cannot restore the output's counts in the middle of a sample"
         if not dialect.has("logit_bias"):
@@ -60,7 +60,7 @@ def _review_emulation(dialect: Dialect, plan: Plan, sample: Sample) -> Iterator[
 
 
 def _review_logprobs(
-    dialect: Dialect, plan: Plan, sample: Sample, engine_mode: str | None
+    dialect: Dialect, planner: LegPlanner, sample: Sample, engine_mode: str | None
 ) -> Iterator[Verdict]:
     params = sample.params
     if engine_mode is None:
@@ -70,9 +70,9 @@ def _review_logprobs(
         way_out = f"change the engine's mode, or ask for {engine_mode} logprobs"
         if dialect.logprob_stages[engine_mode] != MODE_STAGES[engine_mode]:
             way_out = "change the engine's mode, or use no bias, penalties or bans"
-    elif plan.redrawn and (params.logprobs_mode != "raw" or dialect.logprob_stages[engine_mode]):
-        reason = f"it does not know of the bans of {plan.redrawn[0]}"
-        way_out = f"leave out {plan.redrawn[0]}"
+    elif planner.redrawn and (params.logprobs_mode != "raw" or dialect.logprob_stages[engine_mode]):
+        reason = f"it does not know of the bans of {planner.redrawn[0]}"
+        way_out = f"leave out {planner.redrawn[0]}"
     else:
         return
     yield Verdict("logprobs_mode", Support.APPROXIMATE, reason, way_out)

@@ -18,7 +18,7 @@ _FORCING_BIAS = 1000.0  # beyond any logit, and float32 still resolves 1e-4 ther
 _FIRST_LEG_TOKENS = 16
 
 
-class Plan:
+class LegPlanner:
     def __init__(self, dialect: Dialect, job: Job, always_stream: bool = False) -> None:
         sample, params = job.sample, job.sample.params
         self._dialect, self._sample, self._params = dialect, sample, params

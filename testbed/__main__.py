@@ -1,4 +1,4 @@
-"""Serves a model on a real engine, in the foreground: python -m engines ENGINE MODEL PORT."""
+"""Serves a model on a real engine, in the foreground: python -m testbed ENGINE MODEL PORT."""
 
 import argparse
 import contextlib
@@ -10,7 +10,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from endstop.diagnose.probe_folder import write_probe
-from engines.launch import serve
+from testbed.launch import serve
 
 ENGINES = ["vllm", "sglang", "dynamo", "llamacpp", "megatron", "megatron-0.19", "trtllm"]
 

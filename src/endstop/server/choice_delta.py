@@ -1,4 +1,4 @@
-"""`Piece`: the next part of one choice, whether it comes from an LLM or from the wire."""
+"""`ChoiceDelta`: the next part of one choice, whether it comes from an LLM or from the wire."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -6,11 +6,11 @@ from typing import Any
 from endstop.backends.outside.connection import NO_MASS
 from endstop.contract.completion import Completion, Delta, TopLogprobs
 
-DETAILS = ("seed", "grammar_complete", "approximate")  # what a last piece adds, where it has them
+DETAILS = ("seed", "grammar_complete", "approximate")  # what a last delta adds, where it has them
 
 
 @dataclass(slots=True)
-class Piece:
+class ChoiceDelta:
     prompt_index: int
     index: int
     text: str
@@ -23,8 +23,8 @@ class Piece:
     prompt_logprobs: list[TopLogprobs] | None = None  # each with its own token's among them
 
     @classmethod
-    def of(cls, part: Delta | Completion) -> "Piece":
-        piece = cls(
+    def of(cls, part: Delta | Completion) -> "ChoiceDelta":
+        delta = cls(
             part.request_index,
             part.index,
             part.text,
@@ -34,17 +34,17 @@ class Piece:
         )
         whole = part.completion if isinstance(part, Delta) else part
         if whole is None:
-            return piece
-        piece.finish_reason, piece.stop_reason = whole.finish_reason, whole.stop_reason
-        piece.details = details_of(whole)
+            return delta
+        delta.finish_reason, delta.stop_reason = whole.finish_reason, whole.stop_reason
+        delta.details = details_of(whole)
         if whole.prompt_logprobs is not None:
             scored = scored_rows(
                 whole.prompt_token_ids[1:], whole.prompt_logprobs, whole.prompt_top_logprobs
             )
-            piece.prompt_logprobs = scored
-        return piece
+            delta.prompt_logprobs = scored
+        return delta
 
-    def emptied(self) -> "Piece":
+    def emptied(self) -> "ChoiceDelta":
         """Just what it says of the prompt."""
         ending: dict[str, Any] = {
             "finish_reason": self.finish_reason and "length",

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from engines.install import install
+from testbed.install import install
 
 ROOT = Path(__file__).parent.parent
 HOST = "127.0.0.1"
@@ -71,9 +71,9 @@ def python_of(engine: str) -> str:
 def environment(engine: str, scratch: Path) -> dict[str, str]:
     paths = [ROOT, ROOT / "src"]
     if engine == "sglang":
-        paths.append(ROOT / "engines/sglang_on_cpu")
+        paths.append(ROOT / "testbed/sglang_on_cpu")
     elif engine == "trtllm":
-        paths.append(ROOT / "engines/trtllm_stand_in")
+        paths.append(ROOT / "testbed/trtllm_stand_in")
     elif engine.startswith("megatron"):
         paths.append(install(engine))
     variables = os.environ | _VARIABLES.get(engine, {})
@@ -157,17 +157,17 @@ def _commands(engine: str, model: Path, port: int, arguments: list[str], scratch
         planes = ["--discovery-backend", "file", "--request-plane", "tcp", "--event-plane", "zmq"]
         return [
             [python, "-m", "dynamo.frontend", "--http-host", HOST, "--http-port", port, *planes],
-            [python, ROOT / "engines/dynamo_worker.py", model, *arguments],
+            [python, ROOT / "testbed/dynamo_worker.py", model, *arguments],
         ]
     if engine == "llamacpp":
-        from engines.to_gguf import convert
+        from testbed.to_gguf import convert
 
         convert(model, scratch / "model.gguf")
         server = [install(engine) / "bin/llama-server", "-m", scratch / "model.gguf"]
         exact = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
         place = ["--host", HOST, "--port", port, "--offline", "--no-ui"]
         return [[*server, *exact, *place, "--ctx-size", CONTEXT, *arguments]]
-    module = "tensorrt_llm.serve" if engine == "trtllm" else "engines.megatron_scripted"
+    module = "tensorrt_llm.serve" if engine == "trtllm" else "testbed.megatron_scripted"
     return [[python, "-m", module, model, port, *arguments]]
 
 

@@ -30,7 +30,7 @@ class RowResult:
     blames_the_job: bool = False  # the error is in the job's settings, and not in the row
 
 
-class Job:
+class BatchRun:
     def __init__(self, llm: AsyncLLM, params: SamplingParams, identity: JobIdentity) -> None:
         self._identity = identity
         self._llm = llm

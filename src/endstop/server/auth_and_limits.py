@@ -13,7 +13,7 @@ from endstop.server.metrics import Metrics
 _OPEN_ROUTES = {"/health", "/metrics", "/docs", "/openapi.json"}
 
 
-class Gate:
+class AuthAndLimits:
     def __init__(
         self, app: ASGIApp, metrics: Metrics, api_key: str | None, max_body_bytes: int
     ) -> None:

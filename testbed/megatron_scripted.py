@@ -1,7 +1,7 @@
 """Megatron's real parameters, sampler, stop matcher, client and HTTP routes, over the probe.
 
 Its engine and coordinator need CUDA, so `Engine` and `coordinate` stand in for those two.
-Usage: python -m engines.megatron_scripted MODEL PORT [LOGPROBS_MODE]
+Usage: python -m testbed.megatron_scripted MODEL PORT [LOGPROBS_MODE]
 """
 
 import asyncio
@@ -16,7 +16,7 @@ import typing_extensions
 import zmq
 import zmq.asyncio
 
-from engines.scripted_model import ScriptedModel
+from testbed.scripted_model import ScriptedModel
 
 typing.override = typing_extensions.override  # all that it needs of Python 3.12
 

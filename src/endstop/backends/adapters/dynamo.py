@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from endstop.backends.engines.sglang import TOP_K_WITH_TOP_P
+from endstop.backends.adapters.sglang import TOP_K_WITH_TOP_P
 from endstop.backends.outside import dialect as d
 from endstop.backends.outside.backend import OutsideBackend
 from endstop.backends.outside.connection import with_extra

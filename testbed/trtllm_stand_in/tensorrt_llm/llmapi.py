@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import torch
 import xgrammar
 
-from engines.scripted_model import ScriptedModel
+from testbed.scripted_model import ScriptedModel
 
 
 class RequestError(RuntimeError):

@@ -12,7 +12,7 @@ from endstop.contract.stop_matcher import StopMatcher
 from endstop.contract.vocabulary import Vocabulary
 
 
-class Record:
+class CompletionBuilder:
     def __init__(self, vocabulary: Vocabulary, sample: Sample) -> None:
         self.sample = sample
         self.matcher = StopMatcher(vocabulary, sample.params)
