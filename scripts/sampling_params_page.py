@@ -1,17 +1,13 @@
 """Writes the generated part of docs/sampling-params.md: python -m scripts.sampling_params_page"""
 
-from importlib import import_module
 from pathlib import Path
 
-from endstop.backends.adapters.unaided import UNAIDED
-from endstop.backends.registry import OUTSIDE_ENGINES
+from endstop.backends.adapters import OUTSIDE_ENGINES, load_adapter
 from endstop.contract.params import SETTINGS, SamplingParams
 
 PAGE = Path(__file__).parent.parent / "docs/sampling-params.md"
 END = "<!-- Above: written by scripts/sampling_params_page.py. Below: edit freely. -->\n"
-DIALECTS = {
-    name: import_module(f"endstop.backends.adapters.{name}").DIALECT for name in OUTSIDE_ENGINES
-}
+DIALECTS = {name: load_adapter(name).dialect for name in OUTSIDE_ENGINES}
 
 
 def table(header, rows):
@@ -20,11 +16,14 @@ def table(header, rows):
 
 
 def by_engine(title, **columns):
-    """A column is a topic of `UNAIDED`, or a function of the dialect."""
+    """A column is a topic of `Adapter.unaided`, or a function of the dialect."""
     rows = [
         [
             f"`{name}`",
-            *(UNAIDED[name][c] if isinstance(c, str) else c(dialect) for c in columns.values()),
+            *(
+                load_adapter(name).unaided.get(c, "") if isinstance(c, str) else c(dialect)
+                for c in columns.values()
+            ),
         ]
         for name, dialect in DIALECTS.items()
     ]

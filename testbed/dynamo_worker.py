@@ -37,6 +37,7 @@ def sglang_request(request):
         "rid": uuid.uuid4().hex,
         "input_ids": request["token_ids"],
         "sampling_params": {name: value for name, value in params.items() if value is not None},
+        "cache_salt": (request.get("routing") or {}).get("cache_salt"),
         "stream": True,
         "return_logprob": top_count is not None,
         "top_logprobs_num": top_count or 0,

@@ -20,7 +20,7 @@ from endstop.contract.errors import (
 )
 from endstop.contract.params import SamplingParams
 from endstop.contract.request import Request
-from endstop.contract.stop_matcher import StopMatcher
+from endstop.contract.stop_matcher import StopMatcher, StopState
 from endstop.conversation import Conversation
 from endstop.llm import LLM
 
@@ -49,5 +49,6 @@ __all__ = [
     "SamplingParams",
     "SettingError",
     "StopMatcher",
+    "StopState",
     "load_config",
 ]

@@ -12,25 +12,24 @@ from endstop.backends.completion_builder import CompletionBuilder
 from endstop.backends.driver import Driver
 from endstop.backends.protocol import Backend, Opening, Weights, updatable
 from endstop.backends.registry import open_backend
-from endstop.backends.samples import make_sample, split_samples
 from endstop.call import AsyncStream, Call, Result
 from endstop.checkpoint import Checkpoint
 from endstop.config import load_config
-from endstop.contract import layers
 from endstop.contract.completion import Completion
 from endstop.contract.errors import EndstopError, EngineError, GenerationError, SettingError
 from endstop.contract.names import quote
 from endstop.contract.params import ParamsLike, SamplingParams, as_params
 from endstop.contract.request import Prompts, Request, as_requests
 from endstop.contract.seeds import row_seed
+from endstop.prepare import PreparedRequest, prepare
 
 ModelLike = str | os.PathLike[str] | Checkpoint
 WeightsLike = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
-_Records = Callable[[], Iterator[CompletionBuilder | EndstopError]]
+_Builders = Callable[[], Iterator[CompletionBuilder | EndstopError]]
 
 
 class AsyncLLM:
-    """A model on a backend. `params` is the farthest layer of settings.
+    """A model on a backend. `params` is the layer of settings with the lowest precedence.
 
     `options` go to the backend; docs/api.md lists them.
     """
@@ -128,9 +127,9 @@ class AsyncLLM:
 
     def stream(self, prompts: Prompts, params: ParamsLike = None, **settings: Any) -> AsyncStream:
         """The deltas of every sample, as they come."""
-        records = self._admit(as_requests(prompts), as_params(params, **settings))
+        builders = self._admit(as_requests(prompts), as_params(params, **settings))
         call = Call(self._driver, streamed=True)
-        return AsyncStream(call, partial(self._run, call, records))
+        return AsyncStream(call, partial(self._run, call, builders))
 
     async def resume(self, completion: Completion, params: ParamsLike = None) -> Completion:
         """Carry an aborted completion on to its end.
@@ -198,21 +197,21 @@ class AsyncLLM:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    async def _run(self, call: Call, records: _Records) -> list[Result]:
+    async def _run(self, call: Call, builders: _Builders) -> list[Result]:
         self._calls[call] = None  # so that an abort reaches it while the backend starts
         try:
             await self.start()
-            self._calls[call] = running = asyncio.gather(*map(call.run, records()))
+            self._calls[call] = running = asyncio.gather(*map(call.run, builders()))
             return await running
         finally:
             del self._calls[call]
 
-    def _admit(self, requests: list[Request], call_params: SamplingParams) -> _Records:
-        """Number the requests now. Their records wait for the backend's context length."""
+    def _admit(self, requests: list[Request], call_params: SamplingParams) -> _Builders:
+        """Number the requests now. They are prepared once the backend's context length is known."""
         first_arrival = self._arrivals
         self._arrivals += len(requests)
 
-        def records() -> Iterator[CompletionBuilder | EndstopError]:
+        def builders() -> Iterator[CompletionBuilder | EndstopError]:
             for row, request in enumerate(requests):
                 seed = request.params.seed
                 if seed is None and call_params.seed is not None:
@@ -220,41 +219,40 @@ class AsyncLLM:
                 elif seed is None and self.params.seed is not None:
                     seed = row_seed(self.params.seed, first_arrival + row)
                 try:
-                    yield from self._records(request, call_params, row, seed)
+                    prepared = self._prepare(request, call_params)
+                    for sample in prepared.samples(row, seed, self.backend.replays_seeds):
+                        yield CompletionBuilder(self.checkpoint, sample)
                 except EndstopError as error:
                     yield from [error] * self._n(call_params, request)
 
-        return records
+        return builders
 
-    def _records(
-        self, request: Request, call_params: SamplingParams, row: int, seed: int | None
-    ) -> list[CompletionBuilder]:
-        params = layers.resolve(*self._layers, call_params, request.params)
-        prompt = self.checkpoint.render(request)
-        whole = make_sample(self.checkpoint, self.backend.context_length, prompt, params)
-        samples = split_samples(whole, row, seed, self.backend.replays_seeds)
-        return [CompletionBuilder(self.checkpoint, sample) for sample in samples]
+    def _prepare(self, request: Request, call_params: SamplingParams) -> PreparedRequest:
+        if isinstance(request, PreparedRequest):
+            return request
+        context_length = self.backend.context_length
+        return prepare(self.checkpoint, context_length, request, *self._layers, call_params)
 
     def _restored(self, completion: Completion, params: ParamsLike) -> Iterator[CompletionBuilder]:
+        prompt = completion.prompt_token_ids
         if params is not None:
-            own = SamplingParams(n=1, seed=completion.seed)
-            resolved = layers.resolve(*self._layers, as_params(params), own)
-        elif completion.params is not None:
-            resolved = completion.params
+            prepared = self._prepare(Request(prompt, n=1, seed=completion.seed), as_params(params))
+        elif completion.params is not None:  # resolved already, so no other layer applies
+            request = Request(prompt, completion.params)
+            prepared = prepare(self.checkpoint, self.backend.context_length, request)
         else:
             raise SettingError("This completion does not hold its settings. Give them as params.")
-        prompt = self.checkpoint.render(completion.prompt_token_ids)
-        whole = make_sample(self.checkpoint, self.backend.context_length, prompt, resolved)
-        sample, *_ = split_samples(
-            whole, completion.request_index, resolved.seed, self.backend.replays_seeds
+        sample, *_ = prepared.samples(
+            completion.request_index, prepared.resolved.seed, self.backend.replays_seeds
         )
-        record = CompletionBuilder(self.checkpoint, replace(sample, index=completion.index))
-        record.restore(completion)
-        yield record
+        builder = CompletionBuilder(self.checkpoint, replace(sample, index=completion.index))
+        builder.restore(completion)
+        yield builder
 
     def _n(self, call_params: SamplingParams, request: Request) -> int:
-        nearest_first = (request.params, call_params, self.params)
-        return next((layer.n for layer in nearest_first if "n" in layer.model_fields_set), 1)
+        own = request.resolved if isinstance(request, PreparedRequest) else request.params
+        by_precedence = (own, call_params, self.params)
+        return next((layer.n for layer in by_precedence if "n" in layer.model_fields_set), 1)
 
 
 def _as_weights(weights: WeightsLike) -> Weights:

@@ -33,7 +33,7 @@ class Inbox:
 
 
 class Call:
-    """Runs records through the driver. `abort` ends them all and keeps their tokens."""
+    """Runs samples through the driver. `abort` ends them all and keeps their tokens."""
 
     def __init__(self, driver: Driver, streamed: bool) -> None:
         self.inbox = Inbox()
@@ -42,15 +42,15 @@ class Call:
         self._aborted = False
         self._running: set[asyncio.Task[object]] = set()
 
-    async def run(self, record: CompletionBuilder | EndstopError) -> Result:
-        if isinstance(record, EndstopError):
-            return self._failed(record)
+    async def run(self, builder: CompletionBuilder | EndstopError) -> Result:
+        if isinstance(builder, EndstopError):
+            return self._failed(builder)
         task = asyncio.current_task()
         assert task is not None
         self._running.add(task)
         try:
             sink = self.inbox.put if self._streamed else None
-            return await self._driver.run(record, sink, lambda: self._aborted)
+            return await self._driver.run(builder, sink, lambda: self._aborted)
         except EndstopError as error:
             return self._failed(error)
         finally:

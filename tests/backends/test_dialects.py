@@ -1,22 +1,19 @@
-from importlib import import_module
-
 import pytest
 
-from endstop import SamplingParams
+from endstop import Request
+from endstop.backends.adapters import OUTSIDE_ENGINES, load_adapter
 from endstop.backends.outside.review import review
 from endstop.backends.protocol import Job
-from endstop.backends.registry import OUTSIDE_ENGINES
-from endstop.backends.samples import make_sample
-from endstop.contract.layers import resolve
 from endstop.contract.params import SETTINGS
+from endstop.prepare import prepare
 
 
 def dialect_of(engine):
-    return import_module(f"endstop.backends.adapters.{engine}").DIALECT
+    return load_adapter(engine).dialect
 
 
 @pytest.mark.parametrize("engine", OUTSIDE_ENGINES)
-def test_every_setting_has_an_entry(engine):
+def test_every_entry_names_a_setting(engine):
     assert dialect_of(engine).settings.keys() == set(SETTINGS)
 
 
@@ -37,11 +34,15 @@ def test_every_setting_has_an_entry(engine):
         ("megatron", "raw", {"top_k": 5, "top_p": 0.5}, {"top_p": "refused"}),
         ("megatron", "raw", {"top_k": 5, "top_p": 0.5, "greedy": True}, {}),
         ("megatron", "raw", {"min_tokens": 5}, {"min_tokens": "approximate"}),
+        ("megatron", "raw", {"min_p": 0.1}, {"min_p": "refused"}),
+        ("megatron", "raw", {"cache_salt": "a"}, {"cache_salt": "approximate"}),
+        ("llamacpp", "raw", {"cache_salt": "a"}, {"cache_salt": "approximate"}),
+        ("llamacpp", "raw", {"cache_salt": ""}, {}),
         ("trtllm", "raw", {"seed": 1, "greedy": True}, {}),
     ],
 )
 def test_verdicts(probe_checkpoint, engine, mode, settings, departures):
-    sample = make_sample(probe_checkpoint, 99, [1], resolve(SamplingParams(**settings)))
+    sample = prepare(probe_checkpoint, 99, Request([1], **settings)).sample
     verdicts = [v for v in review(dialect_of(engine), Job(sample), mode) if v.support != "emulated"]
     assert {verdict.setting: verdict.support for verdict in verdicts} == departures
     assert all(verdict.reason and verdict.way_out for verdict in verdicts)

@@ -10,7 +10,7 @@ import traceback
 import pytest
 
 from endstop import LLM, AsyncLLM, EngineError, EngineUnavailableError, Request, SettingError
-from endstop.backends.outside import backend
+from endstop.backends import continuation
 from tests.engines.behaviours import script
 from tests.support.fake_vllm import FakeVllm, serving
 
@@ -21,7 +21,7 @@ REQUEST = Request(
 
 @pytest.fixture
 def fake(monkeypatch):
-    monkeypatch.setattr(backend, "_FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr(continuation, "_FIRST_PAUSE_SECONDS", 0.001)
     with serving(FakeVllm()) as fake:
         yield fake
 

@@ -1,30 +1,10 @@
-import random
-
 import pytest
 
 from endstop import LLM, Request
-from endstop.backends import weight_versions
 from tests.engines.behaviours import script
 from tests.support.fake_vllm import FakeVllm, serving
 
 CUT_OFF = Request(script("ab!"), max_tokens=1000, min_tokens=1, stop="!")
-
-
-def test_merging_agrees_with_a_version_for_each_token():
-    randomness = random.Random(0)
-    for _ in range(300):
-        ranges, by_token = [], {}
-        for _ in range(5):
-            start, version = randomness.randrange(8), randomness.choice("ab")
-            end = start + randomness.randint(1, 4)
-            ranges = weight_versions.merged(
-                ranges, [{"version": version, "start": start, "end": end}]
-            )
-            by_token = {token: each for token, each in by_token.items() if token < start}
-            by_token |= dict.fromkeys(range(start, end), version)
-        told = [(t, each["version"]) for each in ranges for t in range(each["start"], each["end"])]
-        assert told == sorted(by_token.items())
-        assert len(ranges) == sum(by_token.get(t - 1) != each for t, each in by_token.items())
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from endstop import Checkpoint
+from endstop.backends.outside.server_connection import ServerOptions
 from endstop.diagnose.raw_server import RawServer
 from endstop.diagnose.suite import run_suite
 from tests.support.models import SMOL
@@ -99,7 +100,7 @@ def test_it_finds_nothing_on_endstop_serve(endstop, server, probe_folder):
 
 @pytest.mark.parametrize("group", FAULTS)
 def test_a_broken_server_is_caught(broken, probe_checkpoint, group):
-    with RawServer(probe_checkpoint, broken(**FAULTS[group]), "vllm", None, None) as raw:
+    with RawServer(probe_checkpoint, broken(**FAULTS[group]), "vllm", ServerOptions()) as raw:
         statuses = {each.status for each in run_suite(raw, only=group)}
     assert ("refused" if group == "top_k spellings" else "differs") in statuses
 

@@ -32,4 +32,5 @@ def surprises(findings, declared):
         for each in findings
         if (each.status in ("refused", "approximate")) != bool({each.name, each.group} & declared)
         or each.status in ("differs", "left out")
+        or (each.status == "refused" and "backend refuses" not in each.actual)  # another error
     ]

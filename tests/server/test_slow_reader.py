@@ -1,6 +1,7 @@
 import asyncio
 
-from endstop import AsyncLLM, SamplingParams
+from endstop import AsyncLLM, Request, SamplingParams
+from endstop.prepare import prepare
 from endstop.server import generation
 from endstop.server.bodies import GenerateBody
 from endstop.server.metrics import Metrics
@@ -19,9 +20,9 @@ def test_a_reader_that_takes_nothing_is_dropped(byte_checkpoint, monkeypatch):
 
     async def scenario():
         generator = generation.Generator(AsyncLLM(byte_checkpoint, backend), Metrics(), 9)
-        response = generation.Generation(
-            generator, body, [[1]], params, TokenReply(body, params, "", "", 0)
-        )
+        requests = [prepare(byte_checkpoint, backend.context_length, Request([1]))]
+        reply = TokenReply(body, params, "", "", 0)
+        response = generation.Generation(generator, body, requests, reply)
         await asyncio.wait_for(response({}, blocks, blocks), 10)
         await asyncio.sleep(0.05)
         return backend.emitted, backend.running, generator.in_flight

@@ -1,69 +1,75 @@
-"""The record of one sample: chunks go in, and deltas and a completion come out."""
+"""`CompletionBuilder`: one sample's chunks go in, and deltas and a completion come out."""
 
 from dataclasses import replace
 from typing import Any
 
-from endstop.backends import weight_versions
 from endstop.backends.protocol import Job
 from endstop.contract.completion import Completion, Delta, TopLogprobs
 from endstop.contract.errors import EngineError, PromptError
 from endstop.contract.sample import Chunk, Sample
 from endstop.contract.stop_matcher import StopMatcher
+from endstop.contract.support import Verdict
+from endstop.contract.token_columns import TokenColumns
 from endstop.contract.vocabulary import Vocabulary
 
 
 class CompletionBuilder:
+    """Joins a sample's token columns, and cuts them where its `StopMatcher` ends the sequence."""
+
     def __init__(self, vocabulary: Vocabulary, sample: Sample) -> None:
         self.sample = sample
         self.matcher = StopMatcher(vocabulary, sample.params)
-        self.seed = sample.params.seed
-        self.approximate: list[str] = []
+        self._columns = TokenColumns([])
+        self._seed, self._logprobs_mode = sample.params.seed, sample.params.logprobs_mode
+        self._approximate: list[str] = []
         self._last_delta: Delta | None = None
-        self._logprobs: list[float] = []
-        self._top_logprobs: list[TopLogprobs] = []
         self._prompt_logprobs: list[float] | None = None
         self._prompt_top_logprobs: list[TopLogprobs] | None = None
         self._extra: dict[str, Any] = {}
 
     def restore(self, aborted: Completion) -> None:
-        """Stand where an aborted completion stood before it ended."""
-        self.approximate = list(aborted.approximate)
-        self.add(
-            Chunk(
-                aborted.token_ids,
-                aborted.logprobs,
-                aborted.top_logprobs,
-                aborted.prompt_logprobs,
-                aborted.prompt_top_logprobs,
-                aborted.extra,
-            )
-        )
+        """Go back to where an aborted completion was before it ended."""
+        self._approximate = list(aborted.approximate)
+        if aborted.logprobs and "logprobs_mode" in aborted.approximate:
+            self._logprobs_mode = aborted.logprobs_mode
+        columns = aborted.token_ids, aborted.logprobs, aborted.top_logprobs
+        prompt_columns = aborted.prompt_logprobs, aborted.prompt_top_logprobs
+        self.add(Chunk(*columns, *prompt_columns, aborted.extra))
 
     def remainder(self) -> Sample:
         """The sample, with what is recorded as its output so far."""
-        if not self.matcher.token_ids:
-            return self.sample
-        return replace(self.sample, output_token_ids=tuple(self.matcher.token_ids))
+        return replace(self.sample, output_token_ids=tuple(self._columns.token_ids))
+
+    def note_approximate(self, verdict: Verdict) -> None:
+        if verdict.setting == "seed":
+            self._seed = None
+        if verdict.setting == "logprobs_mode" and verdict.actual:
+            self._logprobs_mode = verdict.actual
+        if verdict.setting not in self._approximate:
+            self._approximate.append(verdict.setting)
 
     def add(self, chunk: Chunk) -> Delta:
         """Keep the chunk's tokens up to the end of the sequence."""
-        params, before = self.sample.params, len(self.matcher.token_ids)
+        params, before = self.sample.params, len(self._columns.token_ids)
         try:
             text = self.matcher.feed(chunk.token_ids)
         except PromptError as error:
             raise EngineError(f"{error} Is the engine serving another model?") from None
         if params.logprobs is not None:
             self._check_logprobs(chunk)
-            kept = len(self.matcher.token_ids) - before
-            self._logprobs += (chunk.logprobs or [])[:kept]
-            self._top_logprobs += (chunk.top_logprobs or [])[:kept]
+        if self.matcher.finish_reason:
+            chunk = chunk.head(len(self.matcher.token_ids) - before)
+        self._columns.extend(chunk)
         if self._prompt_logprobs is None and params.prompt_logprobs is not None:
             self._prompt_logprobs = chunk.prompt_logprobs
             self._prompt_top_logprobs = (
                 chunk.prompt_top_logprobs if params.prompt_logprobs else None
             )
         if chunk.extra:
-            self._add_extra(chunk.extra)
+            self._extra |= chunk.extra
+            self._columns.set_versions(self._extra.pop("weight_versions", ()))
+        if chunk.reseeded:
+            self._seed = None
         delta = self._delta(text, before)
         if self.matcher.finish_reason:
             self._last_delta = delta
@@ -80,51 +86,37 @@ class CompletionBuilder:
         if job and job.grammar:
             output = matcher.token_ids[: -1 if isinstance(matcher.stop_reason, int) else None]
             complete = job.grammar.is_satisfied_by(output, matcher.cut_bytes)
-        whole = self._delta(matcher.text, 0)
+        whole, versions = self._delta(matcher.text, 0), self._columns.version_ranges()
         return Completion(
-            text=whole.text,
+            **{name: getattr(whole, name) for name in Delta.__slots__ if name != "completion"},
             finish_reason=matcher.finish_reason,
             stop_reason=matcher.stop_reason,
-            token_ids=whole.token_ids,
-            logprobs=whole.logprobs,
-            top_logprobs=whole.top_logprobs,
-            logprobs_mode=sample.params.logprobs_mode,
-            prompt_token_ids=list(sample.prompt_token_ids),
+            prompt_token_ids=sample.prompt_token_ids,
             prompt_logprobs=self._prompt_logprobs,
             prompt_top_logprobs=self._prompt_top_logprobs,
-            request_index=sample.request_index,
-            index=sample.index,
-            seed=self.seed,
+            seed=self._seed,
             grammar_complete=complete,
-            approximate=self.approximate,
-            extra=self._extra,
+            extra=self._extra | ({"weight_versions": versions} if versions else {}),
             params=sample.params,
         )
 
     def _delta(self, text: str, start: int) -> Delta:
-        params = self.sample.params
+        columns, top_count = self._columns, self.sample.params.logprobs
         return Delta(
             text=text,
-            token_ids=self.matcher.token_ids[start:],
-            logprobs=None if params.logprobs is None else self._logprobs[start:],
-            top_logprobs=self._top_logprobs[start:] if params.logprobs else None,
+            token_ids=columns.token_ids[start:],
+            logprobs=None if top_count is None else (columns.logprobs or [])[start:],
+            top_logprobs=(columns.top_logprobs or [])[start:] if top_count else None,
             request_index=self.sample.request_index,
             index=self.sample.index,
+            logprobs_mode=self._logprobs_mode,
+            approximate=self._approximate[:],
         )
 
-    def _add_extra(self, extra: dict[str, Any]) -> None:
-        """Later values replace earlier ones, but the ranges of weight versions add up."""
-        key, earlier = weight_versions.KEY, self._extra
-        self._extra = earlier | extra
-        if key in extra:
-            later = weight_versions.clipped(extra[key], len(self.matcher.token_ids))
-            self._extra[key] = weight_versions.merged(earlier.get(key, []), later)
-
     def _check_logprobs(self, chunk: Chunk) -> None:
-        count, asked = len(chunk.token_ids), self.sample.params.logprobs
-        if len(chunk.logprobs or ()) != count:
-            raise EngineError(
-                f"The engine gave {len(chunk.logprobs or ())} logprobs for {count} ids."
-            )
-        if asked and len(chunk.top_logprobs or ()) != count:
-            raise EngineError("The engine did not give top logprobs for each token.")
+        count, given = len(chunk.token_ids), len(chunk.logprobs or ())
+        advice = "Check that the engine has logprobs turned on."
+        if given != count:
+            raise EngineError(f"The engine gave {given} logprobs for {count} ids. {advice}")
+        if self.sample.params.logprobs and len(chunk.top_logprobs or ()) != count:
+            raise EngineError(f"The engine did not give top logprobs for each token. {advice}")

@@ -6,9 +6,9 @@ from collections.abc import AsyncGenerator
 from functools import partial
 from pathlib import Path
 
+from endstop.backends.adapters import OUTSIDE_ENGINES
 from endstop.backends.options import parse_options
 from endstop.backends.protocol import Job, Opening, Weights
-from endstop.backends.registry import OUTSIDE_ENGINES
 from endstop.contract.errors import CheckpointError, EngineError, SettingError
 from endstop.contract.sample import Chunk
 from endstop.contract.support import Support, Verdict
@@ -26,6 +26,8 @@ except ModuleNotFoundError as error:
 
 
 class LocalBackend:
+    """The embedded engine, running in a thread of this process."""
+
     name = "local"
     replays_seeds = True
 
@@ -48,7 +50,7 @@ class LocalBackend:
             return [Verdict("beam_width", Support.REFUSED, "a search cannot resume", "start anew")]
         if params.extra:
             return [Verdict("extra", Support.REFUSED, "it has no settings of its own", "drop it")]
-        return []
+        return [Verdict(name, Support.NATIVE) for name in params.given()]
 
     def generate(self, job: Job) -> AsyncGenerator[Chunk, None]:
         return self.thread.generate(Sequence(job.sample, job.grammar, self._checkpoint))

@@ -1,4 +1,4 @@
-"""What a backend is: token ids in, token ids and logprobs out. It has no opinion on text."""
+"""What a backend is: token ids in, token ids and logprobs out. It never handles text."""
 
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -28,6 +28,8 @@ class Opening:
 
 @dataclass(frozen=True, slots=True)
 class Job:
+    """One sample for a backend to generate, with its compiled grammar."""
+
     sample: Sample
     grammar: "Grammar | None" = None
     streamed: bool = False  # whether someone is waiting for each token
@@ -37,6 +39,8 @@ Weights = Path | Mapping[str, Any]  # a folder, or tensors by name
 
 
 class Backend(Protocol):
+    """What an engine must offer for an `LLM` to run on it."""
+
     name: str
     context_length: int  # known once started
     # Whether a token's noise depends only on the seed and its position. Then every sample is
@@ -47,12 +51,16 @@ class Backend(Protocol):
         """Get ready for requests. Called before the first one, and again only if it fails."""
 
     async def review(self, job: Job) -> Iterable[Verdict]:
-        """A verdict on each setting of the job that is not native."""
+        """A verdict on each setting of the job that is not native.
+
+        A setting after `extra` in `SamplingParams`, such as `cache_salt`, needs a verdict even if
+        it is native. Without one, the backend is taken not to know it.
+        """
 
     def generate(self, job: Job) -> AsyncGenerator[Chunk, None]:
         """Yield the tokens after `job.sample.output_token_ids`.
 
-        It may run past the contract's end or stop short of it; the driver mends both. Closing
+        It may run past the contract's end or stop short of it; the driver handles both. Closing
         the generator must abort the request in the engine.
         """
 
@@ -62,8 +70,10 @@ class Backend(Protocol):
 
 @runtime_checkable
 class Checkable(Protocol):
+    """A backend whose health a pool can check."""
+
     async def check_health(self) -> None:
-        """Raise `EngineUnavailableError` if it is down. If it is frozen, so do its requests."""
+        """Raise `EngineUnavailableError` if it is down. If it is frozen, fail its requests too."""
 
     async def weight_version(self) -> str | None:
         """The version that the engine says it has, if it can tell."""
@@ -71,11 +81,15 @@ class Checkable(Protocol):
 
 @runtime_checkable
 class Updatable(Protocol):
+    """A backend that can load new weights."""
+
     async def update_weights(self, weights: Weights, version: str) -> None:
         """Load the weights and clear the prefix cache. Later tokens report this version."""
 
 
 def updatable(backend: Backend) -> Updatable:
     if not isinstance(backend, Updatable):
-        raise RefusedError(f"The {backend.name} backend cannot update its weights.")
+        raise RefusedError(
+            f"The {backend.name} backend cannot update its weights. Restart it on them."
+        )
     return backend

@@ -20,7 +20,7 @@ KNOWN_COLUMNS = frozenset({"id", *PROMPT_COLUMNS, *_CHAT_COLUMNS, *SETTING_SPELL
 
 _STRUCTURED = {*_CHAT_COLUMNS, "messages", "prompt_token_ids", "logit_bias", "extra", "choice"}
 _TEXT_OR_LIST = {"stop", "bad_words"}
-_VERBATIM = {"id", "prompt", "regex", "grammar", "json_schema"}
+_VERBATIM = {"id", "prompt", "regex", "grammar", "json_schema", "cache_salt"}
 _NOT_GIVEN = {"null", "none"}
 _NOT_A_VALUE = {*_NOT_GIVEN, "", "na", "n/a", "nan"}
 

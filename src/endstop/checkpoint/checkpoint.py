@@ -13,16 +13,14 @@ from endstop.checkpoint.eos import eos_sources
 from endstop.checkpoint.token_bytes import read_token_bytes, special_token_ids
 from endstop.contract.errors import CheckpointError, PromptError, SettingError
 from endstop.contract.names import quote
-from endstop.contract.params import SamplingParams
+from endstop.contract.params import FILTERS, SamplingParams
 from endstop.contract.request import Prompt, Request
 from endstop.contract.vocabulary import Vocabulary
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
 _CONTEXT_WHEN_UNSTATED = 2048
-_SAMPLING_KEYS = (
-    *("temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
-    *("max_new_tokens", "min_new_tokens"),
-)
+# The sampling values that transformers reads from generation_config.json.
+SAMPLING_KEYS = ("temperature", *FILTERS, "repetition_penalty")
 
 
 class Checkpoint(Vocabulary):
@@ -87,7 +85,8 @@ class Checkpoint(Vocabulary):
     @cached_property
     def sampling_defaults(self) -> SamplingParams:
         """The sampling values in generation_config.json. They apply only when asked for."""
-        settings = {key: self.generation_config.get(key) for key in _SAMPLING_KEYS}
+        keys = (*SAMPLING_KEYS, "max_new_tokens", "min_new_tokens")
+        settings = {key: self.generation_config.get(key) for key in keys}
         if self.generation_config.get("do_sample") is False:
             settings["greedy"] = True
         try:

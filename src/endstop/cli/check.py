@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.table import Table
 
+from endstop.backends.options import parse_options
 from endstop.checkpoint import Checkpoint
 from endstop.cli import flags, terminal
 from endstop.contract.errors import EngineError
@@ -16,6 +17,7 @@ from endstop.llm import LLM
 if TYPE_CHECKING:
     from endstop.diagnose.report import Report
 
+_SERVER_DEFAULTS = {"timeout": 120, "max_retries": 1}  # so that a frozen server is soon reported
 _STYLES = {"same": "green", "differs": "bold red", "refused": "yellow", "approximate": "yellow"}
 
 
@@ -59,12 +61,13 @@ def check(
 
 
 def _run(arguments: dict[str, Any]) -> "Report":
+    from endstop.backends.outside.server_connection import ServerOptions
+    from endstop.diagnose.case import LeftOutError
     from endstop.diagnose.learned import learn_trials
     from endstop.diagnose.probe import is_probe
-    from endstop.diagnose.raw_requests import ANY_SERVER
-    from endstop.diagnose.raw_server import RawServer
+    from endstop.diagnose.raw_server import ANY_SERVER, RawServer
     from endstop.diagnose.report import make_report
-    from endstop.diagnose.subject import LeftOutError, Subject, ThroughEndstop
+    from endstop.diagnose.subject import Subject, ThroughEndstop
     from endstop.diagnose.suite import run_suite
 
     checkpoint = Checkpoint.load(
@@ -74,9 +77,11 @@ def _run(arguments: dict[str, Any]) -> "Report":
     subjects: dict[str, Subject] = {}
     with ExitStack() as stack:
         if url:
-            key, name = arguments.get("api_key"), arguments.get("served_model_name")
+            arguments = _SERVER_DEFAULTS | arguments
+            given = {k: v for k, v in arguments.items() if k in ServerOptions.model_fields}
+            options = parse_options(ServerOptions, backend, given)
             known = None if backend == "local" else backend
-            raw = stack.enter_context(RawServer(checkpoint, url, known, key, name))
+            raw = stack.enter_context(RawServer(checkpoint, url, known, options))
             subjects["engine"], backend = raw, raw.backend
         if backend != ANY_SERVER:
             # A config's own settings would change what the cases must give.

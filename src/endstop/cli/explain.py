@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from endstop.backends.registry import OUTSIDE_ENGINES
+from endstop.backends.adapters import OUTSIDE_ENGINES
 from endstop.checkpoint import Checkpoint
 from endstop.cli import flags, terminal
 from endstop.config import Config, load_config

@@ -56,6 +56,7 @@ def _setting_flag(name: str) -> Flag:
         "json_schema": Flag(str, meaning, "JSON|@FILE", _text_or_file),
         "grammar": Flag(str, meaning, "EBNF|@FILE", _text_or_file),
         "regex": Flag(str, meaning, "REGEX"),
+        "cache_salt": Flag(str, meaning, "TEXT"),
     }
     return special.get(name) or Flag(int if NEUTRAL[name] is None else type(NEUTRAL[name]), meaning)
 
@@ -67,7 +68,7 @@ CHAT_FLAGS = {
 }
 CHECKPOINT_ARGUMENTS = ("model", "revision", "trust_remote_code", "chat_template")
 MODEL_FLAGS = {
-    "config": Flag(Path, "A config file, Endstop's or NeMo-RL's. Flags are a nearer layer."),
+    "config": Flag(Path, "A config file, Endstop's or NeMo-RL's. Flags override it."),
     "backend": Flag(str, "The engine. The default is local, the embedded one."),
     "url": Flag(list[str], "The engine's server. Repeat it for several.", "URL", ",".join),
     "strict": Flag(bool, "Refuse what the backend can honour only roughly."),

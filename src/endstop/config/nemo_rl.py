@@ -4,6 +4,7 @@ import operator
 from pathlib import Path
 from typing import Any
 
+from endstop.backends.adapters import OUTSIDE_ENGINES
 from endstop.config.config import SETTING_KEYS, Config, split_validation
 from endstop.config.documents import read_document
 from endstop.config.flat import own_value
@@ -45,7 +46,7 @@ def read(path: Path, document: dict[str, Any]) -> Config:
 
     backend = own_value("backend", tree.value(f"{root}.backend")) or "local"
     max_model_len = None
-    if backend not in (known := [*_BLOCK_AND_CONTEXT_KEY, "local", "llamacpp"]):
+    if backend not in (known := ["local", *OUTSIDE_ENGINES]):
         raise SettingError(unknown_name("backend", backend, known))
     if backend in _BLOCK_AND_CONTEXT_KEY:
         block, context_key = _BLOCK_AND_CONTEXT_KEY[backend]

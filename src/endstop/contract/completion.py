@@ -15,7 +15,8 @@ class Completion:
     """One sample. `token_ids` is the record, and `text` is a view of it.
 
     Logprob fields are `None` unless asked for. `params` holds the resolved settings, which
-    `resume` needs; it is not part of the record, so `to_dict` and `==` leave it out.
+    `resume` needs; it is not part of the record, so `to_dict` and `==` leave it out. The samples
+    of one request share one read-only `prompt_token_ids`.
     """
 
     text: str
@@ -61,4 +62,6 @@ class Delta:
     top_logprobs: list[TopLogprobs] | None = None
     request_index: int = 0
     index: int = 0
+    logprobs_mode: LogprobsMode = "raw"
+    approximate: list[str] = field(default_factory=list)  # so far
     completion: Completion | None = None

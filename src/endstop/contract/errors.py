@@ -46,7 +46,7 @@ class SamplingError(EndstopError):
 class EngineError(EndstopError):
     """The engine failed or refused a request. The message holds the engine's own."""
 
-    status: int | None = None  # the HTTP status, if there was one
+    status: int | None = None  # the HTTP status; None if the server gave no answer
 
 
 class EngineUnavailableError(EngineError):

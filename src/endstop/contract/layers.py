@@ -4,16 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from endstop.contract.errors import SettingError
-from endstop.contract.params import CONSTRAINTS, NEUTRAL, SamplingParams
+from endstop.contract.params import (
+    CONSTRAINTS,
+    FILTERS,
+    NEUTRAL,
+    SAMPLING_VALUES,
+    Kind,
+    SamplingParams,
+    settings_of_kind,
+)
 
-FILTERS = ("top_k", "top_p", "min_p")
-PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
-_ADD_UP = ("stop", "stop_token_ids")
-_AT_ODDS_WITH_BEAMS = ("temperature", "greedy", *FILTERS, *PENALTIES, "logit_bias")
+_ADD_UP = settings_of_kind(Kind.STOP)
 
 
 def stack(*layers: SamplingParams) -> SamplingParams:
-    """The one layer that means the same as `layers`, which go from farthest to nearest."""
+    """The one layer that means the same as `layers`, given from lowest precedence to highest."""
     return SamplingParams(**_stacked(layers))
 
 
@@ -29,7 +34,7 @@ def resolve(*layers: SamplingParams) -> SamplingParams:
         _drop(settings, FILTERS)
     params = SamplingParams(**{k: v for k, v in settings.items() if not is_neutral(k, v)})
     if params.n > params.beam_width > 1:
-        raise SettingError(f"n ({params.n}) is above beam_width ({params.beam_width}).")
+        raise SettingError(f"n ({params.n}) is above beam_width ({params.beam_width}). Raise that.")
     return params
 
 
@@ -37,7 +42,12 @@ def is_neutral(name: str, value: Any) -> bool:
     """Whether a value means the same as leaving the setting out."""
     if name == "top_k":
         return value is None or value <= 0
-    return bool(value == NEUTRAL[name] or (name in ("logit_bias", "extra") and not value))
+    return bool(value == NEUTRAL[name] or (name not in CONSTRAINTS and value in ({}, "")))
+
+
+def is_in_use(params: SamplingParams, *kinds: Kind) -> bool:
+    """Whether any setting of these kinds has an effect."""
+    return not all(is_neutral(name, getattr(params, name)) for name in settings_of_kind(*kinds))
 
 
 def _stacked(layers: Sequence[SamplingParams]) -> dict[str, Any]:
@@ -60,13 +70,13 @@ def _stacked(layers: Sequence[SamplingParams]) -> dict[str, Any]:
 def _drop_sampling_for_beams(settings: dict[str, Any], layers: Sequence[SamplingParams]) -> None:
     start = max(i for i, layer in enumerate(layers) if "beam_width" in layer.model_fields_set)
     near = {name: value for layer in layers[start:] for name, value in layer.given().items()}
-    for name in _AT_ODDS_WITH_BEAMS:
+    for name in SAMPLING_VALUES:
         if name in near and not is_neutral(name, near[name]):
             raise SettingError(
                 f"Beam search does not sample, so {name}={near[name]!r} cannot go with "
-                f"beam_width={settings['beam_width']}."
+                f"beam_width={settings['beam_width']}. Leave one of them out."
             )
-    _drop(settings, _AT_ODDS_WITH_BEAMS)
+    _drop(settings, SAMPLING_VALUES)
 
 
 def _drop(settings: dict[str, Any], names: Sequence[str]) -> None:

@@ -1,6 +1,8 @@
 """`SamplingParams`: one layer of settings."""
 
 from collections.abc import Iterable, Mapping
+from enum import Enum, auto
+from functools import cache
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -16,8 +18,7 @@ OTHER_SPELLINGS = {
     "min_new_tokens": "min_tokens",
     "stop_strings": "stop",
 }
-CONSTRAINTS = ("regex", "json_schema", "grammar", "choice")
-# What users of other libraries type, and no near miss would mend.
+# Other libraries' names, which are too far from ours for a "Did you mean" to find.
 _INSTEAD = {
     "do_sample": "greedy, or leave it out to sample",
     "num_beams": "beam_width",
@@ -29,6 +30,25 @@ _INSTEAD = {
 }
 
 
+class Kind(Enum):
+    """What a setting does. Each setting states its kind, and every list of settings is derived."""
+
+    TEMPERATURE = auto()
+    FILTER = auto()  # drops unlikely tokens, after the temperature
+    PENALTY = auto()  # changes the logits of tokens that have been seen
+    BIAS = auto()
+    BAN = auto()
+    CONSTRAINT = auto()  # structured output; a request has at most one
+    STOP = auto()  # adds up across layers
+    LENGTH = auto()
+    SAMPLES = auto()
+    BEAM = auto()
+    LOGPROBS = auto()
+    DISPLAY = auto()  # changes the text, never the token ids
+    CACHE = auto()  # changes what the prefix cache shares, never the sampling
+    EXTRA = auto()
+
+
 class SamplingParams(BaseModel):
     """One layer of settings. `None` means not given, and a setting not given reads as its default.
 
@@ -37,64 +57,66 @@ class SamplingParams(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
-    max_tokens: Annotated[Integer, Field(ge=1)] | None = None
+    max_tokens: Annotated[Annotated[Integer, Field(ge=1)] | None, Kind.LENGTH] = None
     """The most tokens to generate. Without it, the room left in the context."""
-    min_tokens: Annotated[Integer, Field(ge=0)] = 0
+    min_tokens: Annotated[Integer, Field(ge=0), Kind.LENGTH] = 0
     """Nothing stops a sequence within this many tokens."""
-    temperature: Annotated[Real, Field(ge=0)] = 1.0
+    temperature: Annotated[Real, Field(ge=0), Kind.TEMPERATURE] = 1.0
     """Divides the logits. 0 is greedy."""
-    top_k: Annotated[Integer, Field(ge=-1)] | None = None
+    top_k: Annotated[Annotated[Integer, Field(ge=-1)] | None, Kind.FILTER] = None
     """Keep this many of the likeliest tokens. -1 and 0 mean off."""
-    top_p: Annotated[Real, Field(gt=0, le=1)] = 1.0
+    top_p: Annotated[Real, Field(gt=0, le=1), Kind.FILTER] = 1.0
     """Keep the fewest likeliest tokens whose mass reaches this."""
-    min_p: Annotated[Real, Field(ge=0, le=1)] = 0.0
+    min_p: Annotated[Real, Field(ge=0, le=1), Kind.FILTER] = 0.0
     """Drop tokens less likely than this share of the likeliest."""
-    greedy: Switch = False
+    greedy: Annotated[Switch, Kind.TEMPERATURE] = False
     """Temperature 0 and no filters."""
-    repetition_penalty: Annotated[Real, Field(gt=0)] = 1.0
+    repetition_penalty: Annotated[Real, Field(gt=0), Kind.PENALTY] = 1.0
     """Scales down the logits of tokens in the prompt or the output."""
-    presence_penalty: Real = 0.0
+    presence_penalty: Annotated[Real, Kind.PENALTY] = 0.0
     """Subtracted from the logits of tokens in the output."""
-    frequency_penalty: Real = 0.0
+    frequency_penalty: Annotated[Real, Kind.PENALTY] = 0.0
     """Subtracted from a token's logit for each time it is in the output."""
-    logit_bias: values.LogitBias | None = None
+    logit_bias: Annotated[values.LogitBias | None, Kind.BIAS] = None
     """Added to the logits, by token id."""
-    bad_words: values.BadWords = ()
+    bad_words: Annotated[values.BadWords, Kind.BAN] = ()
     """Words whose last token is banned after the ones before it."""
-    n: Annotated[Integer, Field(ge=1, le=limits.MAX_SAMPLES)] = 1
+    n: Annotated[Integer, Field(ge=1, le=limits.MAX_SAMPLES), Kind.SAMPLES] = 1
     """Samples for each prompt."""
-    seed: Annotated[Integer, Field(ge=-(2**63), lt=2**64)] | None = None
+    seed: Annotated[Annotated[Integer, Field(ge=-(2**63), lt=2**64)] | None, Kind.SAMPLES] = None
     """Makes sampling repeatable."""
-    stop: values.StopStrings = ()
+    stop: Annotated[values.StopStrings, Kind.STOP] = ()
     """Text that ends a sequence."""
-    stop_token_ids: values.StopTokenIds = ()
+    stop_token_ids: Annotated[values.StopTokenIds, Kind.STOP] = ()
     """Token ids that end a sequence, beside the checkpoint's EOS ids."""
-    ignore_eos: Switch = False
+    ignore_eos: Annotated[Switch, Kind.LENGTH] = False
     """Do not stop at the checkpoint's EOS ids."""
-    include_stop_str_in_output: Switch = False
+    include_stop_str_in_output: Annotated[Switch, Kind.DISPLAY] = False
     """Show the stop string or stop token in the text."""
-    skip_special_tokens: Switch = True
+    skip_special_tokens: Annotated[Switch, Kind.DISPLAY] = True
     """Leave special tokens out of the text."""
-    logprobs: values.LogprobCount | None = None
+    logprobs: Annotated[values.LogprobCount | None, Kind.LOGPROBS] = None
     """0 gives each sampled token's logprob; k adds the top k."""
-    prompt_logprobs: values.LogprobCount | None = None
+    prompt_logprobs: Annotated[values.LogprobCount | None, Kind.LOGPROBS] = None
     """The same for the prompt's tokens after the first, always raw."""
-    logprobs_mode: values.Mode = "raw"
+    logprobs_mode: Annotated[values.Mode, Kind.LOGPROBS] = "raw"
     """The distribution that logprobs describe: raw, tempered or processed."""
-    regex: values.GrammarSource | None = None
+    regex: Annotated[values.GrammarSource | None, Kind.CONSTRAINT] = None
     """A regular expression that the output must match."""
-    json_schema: values.JsonSchema | None = None
+    json_schema: Annotated[values.JsonSchema | None, Kind.CONSTRAINT] = None
     """A JSON schema that the output must satisfy."""
-    grammar: values.GrammarSource | None = None
+    grammar: Annotated[values.GrammarSource | None, Kind.CONSTRAINT] = None
     """An EBNF grammar that the output must satisfy."""
-    choice: values.Choices | None = None
+    choice: Annotated[values.Choices | None, Kind.CONSTRAINT] = None
     """Strings of which the output must be one."""
-    beam_width: Annotated[Integer, Field(ge=1, le=limits.MAX_BEAM_WIDTH)] = 1
+    beam_width: Annotated[Integer, Field(ge=1, le=limits.MAX_BEAM_WIDTH), Kind.BEAM] = 1
     """Beam search when above 1."""
-    length_penalty: Real = 1.0
+    length_penalty: Annotated[Real, Kind.BEAM] = 1.0
     """A beam's score is its summed logprob over its length to this power."""
-    extra: dict[str, Any] | None = None
+    extra: Annotated[dict[str, Any] | None, Kind.EXTRA] = None
     """Passed to the engine untouched, for what the contract lacks."""
+    cache_salt: Annotated[values.CacheSalt | None, Kind.CACHE] = None
+    """Requests share a prefix cache only if their salts are equal."""
 
     def __init__(self, /, **settings: Any) -> None:
         try:
@@ -116,6 +138,10 @@ class SamplingParams(BaseModel):
     def __repr_args__(self) -> Iterable[tuple[str, Any]]:
         return self.given().items()
 
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A pickle from an earlier release lacks the settings that were added since."""
+        super().__setstate__(state | {"__dict__": NEUTRAL | state["__dict__"]})
+
     def _check_together(self) -> None:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise SettingError(
@@ -125,11 +151,25 @@ class SamplingParams(BaseModel):
         if len(constraints) > 1:
             raise SettingError(f"Give only one of {' and '.join(constraints)}.")
         for name in self.extra or ():
-            if name in SETTING_SPELLINGS:
+            if SETTING_SPELLINGS.get(name) in FIRST_RELEASE_SETTINGS:
                 raise SettingError(f"extra may not restate {name!r}; give it as a setting.")
 
 
+@cache
+def settings_of_kind(*kinds: Kind) -> tuple[str, ...]:
+    return tuple(name for name, kind in KINDS.items() if kind in kinds)
+
+
 SETTINGS = tuple(SamplingParams.model_fields)
+KINDS = {
+    name: next(each for each in field.metadata if isinstance(each, Kind))
+    for name, field in SamplingParams.model_fields.items()
+}
+FILTERS, PENALTIES = settings_of_kind(Kind.FILTER), settings_of_kind(Kind.PENALTY)
+CONSTRAINTS = settings_of_kind(Kind.CONSTRAINT)
+SAMPLING_VALUES = settings_of_kind(Kind.TEMPERATURE, Kind.FILTER, Kind.PENALTY, Kind.BIAS)
+# New settings go after `extra`. Users' backends may not know them, and their `extra` may hold them.
+FIRST_RELEASE_SETTINGS = SETTINGS[: SETTINGS.index("extra") + 1]
 SETTING_SPELLINGS = {name: name for name in SETTINGS} | OTHER_SPELLINGS
 NEUTRAL = {name: field.default for name, field in SamplingParams.model_fields.items()}
 

@@ -1,11 +1,14 @@
 """What a backend is given, and what it yields."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from endstop.contract.completion import TopLogprobs
+from endstop.contract.model_input import ModelInput
 from endstop.contract.params import SamplingParams
+from endstop.contract.support import Verdict
+from endstop.contract.token_columns import TokenColumns
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -20,6 +23,16 @@ class Sample:
     output_token_ids: tuple[int, ...] = ()  # what is already generated, when resuming
     request_index: int = 0
     index: int = 0
+    # Derived from the fields above. A request's samples share it, so the prompt is hashed once.
+    model_input: ModelInput = field(default=ModelInput([]), compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        derived = ModelInput(self.prompt_token_ids, self.params.cache_salt)
+        if derived != self.model_input:
+            object.__setattr__(self, "model_input", derived)
+
+    def with_settings(self, **settings: Any) -> Self:
+        return replace(self, params=self.params.model_copy(update=settings))
 
     @property
     def max_tokens(self) -> int:
@@ -44,22 +57,18 @@ class Sample:
 
 
 @dataclass(slots=True)
-class Chunk:
+class Chunk(TokenColumns):
     """The next tokens of a sample, with one logprob each if they were asked for."""
 
-    token_ids: list[int]
-    logprobs: list[float] | None = None
-    top_logprobs: list[TopLogprobs] | None = None
     prompt_logprobs: list[float] | None = None
     prompt_top_logprobs: list[TopLogprobs] | None = None
+    # Its "weight_versions" are ranges of the sample's output, which may cover earlier chunks.
     extra: dict[str, Any] = field(default_factory=dict)
     aborted: bool = False  # the engine itself gave the request up, as for a weight update
+    finished: bool = False  # the backend will send nothing more for this request
+    verdicts: Sequence[Verdict] = ()  # on these tokens and the later ones
+    reseeded: bool = False  # from here on, the sample's own seed does not replay it
 
     def head(self, count: int) -> "Chunk":
-        """The first `count` tokens."""
-        return Chunk(
-            self.token_ids[:count],
-            self.logprobs and self.logprobs[:count],
-            self.top_logprobs and self.top_logprobs[:count],
-            extra=self.extra,
-        )
+        """The first `count` tokens. How the request ended after them no longer applies."""
+        return replace(self.sliced(0, count), aborted=False, finished=False)

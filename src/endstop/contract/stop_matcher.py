@@ -4,18 +4,42 @@ import codecs
 from collections.abc import Iterable
 from itertools import compress
 
+from pydantic import BaseModel, ConfigDict, NonNegativeInt
+
 from endstop.contract.completion import FinishReason
-from endstop.contract.errors import PromptError
+from endstop.contract.errors import PromptError, SettingError
 from endstop.contract.params import ParamsLike, as_params
 from endstop.contract.stop_automaton import stop_automaton
 from endstop.contract.values import plain
 from endstop.contract.vocabulary import Vocabulary
 
 
-class StopMatcher:
-    """Reads one sequence's tokens, however they are grouped, and decides where it ends."""
+class StopState(BaseModel):
+    """A `StopMatcher`'s place in a sequence. It fits in JSON, and does not grow with the text."""
 
-    def __init__(self, checkpoint: Vocabulary, params: ParamsLike = None) -> None:
+    model_config = ConfigDict(frozen=True, ser_json_bytes="hex", val_json_bytes="hex")
+
+    tokens: NonNegativeInt = 0
+    automaton: NonNegativeInt = 0
+    held: bytes = b""  # bytes that may begin a stop
+    shown: bytes = b""  # for each held byte, 0 if it belongs to a hidden token
+    unfinished: bytes = b""  # the start of a character
+    ended: bool = False
+
+
+_START = StopState()
+
+
+class StopMatcher:
+    """Reads one sequence's tokens, however they are grouped, and decides where it ends.
+
+    Given another matcher's `state`, it goes on from there. `text`, `token_ids` and the reasons
+    then cover only what it is fed itself.
+    """
+
+    def __init__(
+        self, checkpoint: Vocabulary, params: ParamsLike = None, state: StopState = _START
+    ) -> None:
         params = as_params(params)
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None
@@ -26,17 +50,30 @@ class StopMatcher:
         self._plain_texts = checkpoint.plain_texts
         self._ending_ids = checkpoint.ending_ids(params)
         self._hidden_ids = checkpoint.special_token_ids if params.skip_special_tokens else ()
-        self._min_tokens = params.min_tokens
-        self._max_tokens = params.max_tokens
+        self._min_tokens = params.min_tokens - state.tokens
+        self._max_tokens = params.max_tokens and params.max_tokens - state.tokens
         self._shows_stop = params.include_stop_str_in_output
         self._automaton = stop_automaton(params.stop)
         self._first_characters = frozenset(stop[0] for stop in params.stop)
 
-        self._state = 0
-        self._held = b""  # bytes that may begin a stop
-        self._held_shown = b""  # for each held byte, 0 if it belongs to a hidden token
-        self._unfinished = b""  # the start of a character
+        if state.automaton >= len(self._automaton.match) or len(state.held) != len(state.shown):
+            raise SettingError(
+                "The saved state is from other stop strings. Give the same settings."
+            )
+        self._earlier_tokens, self._state, self._ended = state.tokens, state.automaton, state.ended
+        self._held, self._held_shown, self._unfinished = state.held, state.shown, state.unfinished
         self._released: list[str] = []
+
+    @property
+    def state(self) -> StopState:
+        return StopState(
+            tokens=self._earlier_tokens + len(self.token_ids),
+            automaton=self._state,
+            held=self._held,
+            shown=self._held_shown,
+            unfinished=self._unfinished,
+            ended=self._ended,
+        )
 
     @property
     def text(self) -> str:
@@ -47,7 +84,7 @@ class StopMatcher:
         """Take the next tokens and return the text to release. Tokens past the end are dropped."""
         released = ""
         for token in token_ids if type(token_ids) is list else plain(token_ids):
-            if self.finish_reason:
+            if self._ended:
                 break
             text = self._plain_texts.get(token)
             if (
@@ -68,7 +105,7 @@ class StopMatcher:
 
     def abort(self) -> str:
         """End the sequence here, unless it has ended, and return the text that was held."""
-        released = "" if self.finish_reason else self._end("abort")
+        released = "" if self._ended else self._end("abort")
         self._released.append(released)
         return released
 
@@ -95,7 +132,7 @@ class StopMatcher:
         return self._release(keep=0 if self._shows_stop else automaton.undecided[state])
 
     def _end(self, reason: FinishReason, stop: str | int | None = None, drop: int = 0) -> str:
-        self.finish_reason, self.stop_reason = reason, stop
+        self.finish_reason, self.stop_reason, self._ended = reason, stop, True
         return self._release(keep=drop, final=True)
 
     def _release(self, keep: int, final: bool = False) -> str:

@@ -96,6 +96,12 @@ def _schema(schema: Any) -> Any:
         raise ValueError(f"is not JSON: {error}") from None
 
 
+def _cache_salt(salt: Any) -> Any:
+    """A trainer's step number is a common salt."""
+    salt = plain(salt)
+    return str(salt) if type(salt) in (int, float) else salt
+
+
 def _clamped_bias(bias: float) -> float:
     return min(limits.MAX_LOGIT_BIAS, max(-limits.MAX_LOGIT_BIAS, bias))
 
@@ -114,6 +120,7 @@ LogprobCount = Annotated[int, Field(ge=0, le=limits.MAX_LOGPROBS), BeforeValidat
 Mode = Annotated[LogprobsMode, BeforeValidator(_logprobs_mode)]
 LogitBias = dict[TokenId, Annotated[Real, AfterValidator(_clamped_bias)]]
 GrammarSource = Annotated[str, AfterValidator(_grammar_source)]
+CacheSalt = Annotated[str, Field(max_length=limits.MAX_CACHE_SALT), BeforeValidator(_cache_salt)]
 JsonSchema = Annotated[dict[str, Any], BeforeValidator(_schema)]
 
 _Texts = Annotated[tuple[str, ...], BeforeValidator(_one_or_many), AfterValidator(_distinct)]

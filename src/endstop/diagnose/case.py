@@ -8,7 +8,10 @@ from endstop.contract.completion import Completion
 from endstop.contract.request import Request
 from endstop.contract.stop_matcher import StopMatcher
 from endstop.diagnose.probe import PERIOD, Probe
-from endstop.diagnose.subject import LeftOutError
+
+
+class LeftOutError(Exception):
+    """The case cannot be put to this subject."""
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from endstop.checkpoint import Checkpoint
+from endstop.checkpoint.checkpoint import SAMPLING_KEYS
 from endstop.checkpoint.turns import text_after_turn
 from endstop.contract.errors import PromptError
+from endstop.contract.params import NEUTRAL
 
 _USER = {"role": "user", "content": "Hi"}
-_SAMPLING_DEFAULTS = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
 
 
 @dataclass(frozen=True)
@@ -104,8 +105,8 @@ def _other_remarks(checkpoint: Checkpoint) -> list[Remark]:
     for token in sorted(checkpoint.eos_sources.keys() - checkpoint.eos_token_ids):
         message = f"EOS id {token} is outside the model's vocabulary, so it is never sampled."
         remarks.append(Remark("fault", "an EOS outside the vocabulary", "all", message))
-    given = {name: checkpoint.generation_config.get(name) for name in _SAMPLING_DEFAULTS}
-    if values := [f"{k} {v}" for k, v in given.items() if v not in (None, _SAMPLING_DEFAULTS[k])]:
+    given = {name: checkpoint.generation_config.get(name) for name in SAMPLING_KEYS}
+    if values := [f"{k} {v}" for k, v in given.items() if v not in (None, NEUTRAL[k] or 0)]:
         engines = "vLLM's and SGLang's OpenAI routes, Megatron's server"
         message = (
             f"generation_config.json gives {', '.join(values)} to requests that leave them out."

@@ -1,24 +1,25 @@
 """What each backend and path is sent for some settings, and what the engine would do unaided."""
 
 import asyncio
-from importlib import import_module
 from types import SimpleNamespace
 from typing import Any, cast
 
-from endstop.backends.adapters.unaided import UNAIDED, unaided_topic
+from endstop.backends.adapters import load_adapter
 from endstop.backends.outside.bans import Bans
 from endstop.backends.outside.connection import Connection
 from endstop.backends.outside.leg_planner import LegPlanner
-from endstop.backends.outside.review import mode_to_ask_for, review
+from endstop.backends.outside.logprob_modes import mode_to_ask_for
+from endstop.backends.outside.review import review
 from endstop.backends.protocol import Job, Opening
-from endstop.backends.samples import make_sample
 from endstop.checkpoint import Checkpoint
 from endstop.contract.layers import resolve
-from endstop.contract.params import SamplingParams
+from endstop.contract.params import FILTERS, SamplingParams
+from endstop.contract.request import Request
 from endstop.contract.sample import Sample
 from endstop.contract.support import Support
 from endstop.contract.vocabulary import Vocabulary
 from endstop.grammar.cache import GrammarCache
+from endstop.prepare import prepare
 
 _ROOM = 987_654_321  # stands for the room left in the context
 _PLACEHOLDERS = {"token_ids", "prompt", "input_ids"}
@@ -39,7 +40,7 @@ def explain(
 def _job(params: SamplingParams, checkpoint: Checkpoint | None) -> Job:
     vocabulary = checkpoint or Vocabulary([bytes([byte]) for byte in range(256)], [], [])
     if checkpoint:
-        sample = make_sample(checkpoint, _ROOM + 1, [0], params)
+        sample = prepare(checkpoint, _ROOM + 1, Request([0], params)).sample
     else:
         stops, fitted = frozenset(params.stop_token_ids), {"max_tokens": params.max_tokens or _ROOM}
         sample = Sample(
@@ -60,15 +61,14 @@ def _paths(backend: str, checkpoint: Checkpoint | None) -> list[tuple[str, Conne
         special_token_ids=frozenset(),
         plain_texts={},
     )
-    model, module = (
-        checkpoint or cast(Checkpoint, unknown),
-        import_module(f"endstop.backends.adapters.{backend}"),
-    )
+    model, adapter = checkpoint or cast(Checkpoint, unknown), load_adapter(backend)
     paths: list[tuple[str, Connection]] = []
-    if hasattr(module, "InProcess"):
-        paths.append(("in process", module.InProcess(Opening(model, options={"engine": object()}))))
-    for route in getattr(module, "ROUTES", [module.Server.route]):
-        server = module.Server(Opening(model, "http://127.0.0.1"))
+    if adapter.in_process:
+        paths.append(
+            ("in process", adapter.in_process(Opening(model, options={"engine": object()})))
+        )
+    for route in (adapter.server.route, *adapter.server.other_routes):
+        server = adapter.server(Opening(model, "http://127.0.0.1"))
         server.route = route
         paths.append((f"POST {route}", server))
     return paths
@@ -90,7 +90,7 @@ def _explain_path(
     }
     payload = None
     if all(verdict.support is not Support.REFUSED for verdict in verdicts.values()):
-        leg = LegPlanner(dialect, job).next_leg(Bans(job, 0))
+        leg = LegPlanner(dialect, job).leg(Bans(job, 0), params.seed)
         payload = _with_placeholders(connection.payload(leg))
     sent, settings = dialect.spell(params), []
     for name in dict.fromkeys([*given.given(), *verdicts]):
@@ -109,10 +109,21 @@ def _explain_path(
                 "sent_as": f"{field}={sent[field or '']}"
                 if is_plain and payload and name != "min_tokens"
                 else "",
-                "unaided": UNAIDED[backend].get(unaided_topic(name, value), ""),
+                "unaided": load_adapter(backend).unaided.get(_topic(name, value), ""),
             }
         )
     return {"backend": backend, "path": path, "payload": payload, "settings": settings}
+
+
+def _topic(setting: str, value: Any) -> str:
+    """The key of `Adapter.unaided` that tells what becomes of this value, if any does."""
+    if setting == "top_k" and value in (-1, 0):
+        return f"top_k {value}"
+    if (setting, value) in [("temperature", 0), ("top_k", 1), ("greedy", True)]:
+        return "greedy"
+    if setting in FILTERS and value not in (0, 1):
+        return "filters"
+    return "logprobs" if setting == "logprobs_mode" else setting
 
 
 def _with_placeholders(payload: dict[str, Any]) -> dict[str, Any]:

@@ -4,8 +4,8 @@ from itertools import pairwise
 from typing import Any
 
 from endstop.contract.stop_matcher import StopMatcher
-from endstop.diagnose.case import Outcome, Trial
-from endstop.diagnose.subject import LeftOutError, Subject
+from endstop.diagnose.case import LeftOutError, Outcome, Trial
+from endstop.diagnose.subject import Subject
 
 _PROMPTS = [
     "The months of the year are January, February, March,",

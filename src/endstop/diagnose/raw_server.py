@@ -1,45 +1,42 @@
-"""An OpenAI-compatible server as it is: nothing is mended on the way there or back."""
+"""An OpenAI-compatible server as it is: nothing is corrected on the way there or back."""
 
 import asyncio
 import json
+import re
 import shlex
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
+from endstop.backends.adapters import OUTSIDE_ENGINES, load_adapter
+from endstop.backends.outside.adapter import RawApi
 from endstop.backends.outside.http_client import HttpClient
+from endstop.backends.outside.server_connection import ServerOptions
 from endstop.checkpoint import Checkpoint
 from endstop.contract.errors import EngineError, RefusedError
-from endstop.diagnose.raw_requests import ANY_SERVER, raw_body
-from endstop.diagnose.subject import Answer, LeftOutError, Settings
+from endstop.contract.params import CONSTRAINTS
+from endstop.diagnose.case import LeftOutError, Trial
+from endstop.diagnose.subject import Answer, Settings, derendered_text
+from endstop.server.choice_delta import likeliest_by_text
 
 _T = TypeVar("_T")
-_TIMEOUT_SECONDS = 120
-_OWNERS = {
-    "vllm": "vllm",
-    "endstop": "vllm",
-    "sglang": "sglang",
-    "llamacpp": "llamacpp",
-    "nvidia": "dynamo",
-}
+ANY_SERVER = "openai"
+_RAW_APIS = {name: load_adapter(name).raw_api for name in OUTSIDE_ENGINES}
 
 
 class RawServer:
+    """A server's own /v1/completions, as the contract suite's subject."""
+
     tells_stop_reason = False  # each engine spells it its own way, and some not at all
 
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        url: str,
-        backend: str | None,
-        api_key: str | None,
-        model: str | None,
+        self, checkpoint: Checkpoint, url: str, backend: str | None, options: ServerOptions
     ) -> None:
-        self.checkpoint, self.curl = checkpoint, ""
+        self.checkpoint, self.curl, self._options = checkpoint, "", options
         self.approximate: list[str] = []
-        self._http = HttpClient("The server", url, api_key, _TIMEOUT_SECONDS)
+        self._http = HttpClient("The server", url, options)
         self._runner = asyncio.Runner()
-        self.url, self.backend, self._model = self._http.url, backend or ANY_SERVER, model
-        self._finds_backend = backend is None
+        self.url, self.backend = self._http.url, backend or ANY_SERVER
+        self._model, self._finds_backend = options.served_model_name, backend is None
 
     def __enter__(self) -> "RawServer":
         try:
@@ -51,7 +48,10 @@ class RawServer:
         name = self.checkpoint.model
         self._model = self._model or (name if name in cards else next(iter(cards), name))
         if self._finds_backend:
-            self.backend = _OWNERS.get(cards.get(self._model, {}).get("owned_by", ""), ANY_SERVER)
+            owner = cards.get(self._model, {}).get("owned_by")
+            self.backend = next(
+                (k for k, api in _RAW_APIS.items() if owner in api.owners), ANY_SERVER
+            )
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -86,33 +86,44 @@ class RawServer:
         answer.token_ids = answer.token_count = None  # streams differ on where they put ids
         return answer
 
-    def derender(self, token_ids: list[int], settings: Settings, streamed: bool) -> str:
-        route, text, state = "/v1/completions/derender", "", None
-        shared = {
-            "model": self._model,
-            "completion_request": {"model": self._model, "prompt": [0], **settings},
-        }
-        steps = [[token] for token in token_ids] if streamed else [token_ids]
-        for number, step in enumerate(steps, 1):
-            choice = {
-                "index": 0,
-                "token_ids": step,
-                "finish_reason": "stop" if number == len(steps) else None,
-            }
-            generated = {"request_id": "check", "choices": [choice]}
-            own = {"stream": True, "generate_chunk": generated, "stream_state": state}
-            body = shared | (own if streamed else {"generate_responses": [generated]})
+    def derender(self, trial: Trial, streamed: bool) -> str:
+        def post(body: dict[str, Any]) -> Any:
+            route = "/v1/completions/derender"
             if (reply := self._run(route, body, self._http.optional(route, body))) is None:
                 raise LeftOutError("it has no derender route")
-            state = reply.get("stream_state")
-            text += "".join(each["text"] for each in reply.get("chunk", reply)["choices"])
-        return text
+            return reply
+
+        token_ids = trial.expected.token_ids or []
+        return derendered_text(post, self._model, token_ids, trial.settings, streamed)
 
     def _body(self, prompt: list[int], settings: Settings) -> dict[str, Any]:
-        own = raw_body(self.backend, settings, self.checkpoint.model_vocab_size)
-        return {"model": self._model, "prompt": prompt, **own}
+        """Raises `LeftOutError` for what the engine has no field for, or is known to crash it."""
+        api, is_unknown = _RAW_APIS.get(self.backend, RawApi()), self.backend == ANY_SERVER
+        for each in _RAW_APIS.values() if is_unknown else [api]:
+            if hazard := each.hazard(settings, self.checkpoint.model_vocab_size):
+                raise LeftOutError(
+                    f"not sent: {hazard}" + ", and the server's kind is not known" * is_unknown
+                )
+        body = {"model": self._model, "prompt": prompt, **settings}
+        if body.pop("logprobs_mode", "raw") != "raw":
+            raise LeftOutError("a request cannot choose the mode")
+        if body.get("logprobs") == 0:
+            body["logprobs"] = 1  # several read 0 as none
+        for name in body.keys() & CONSTRAINTS:
+            if (fields := api.spell_constraint(name, body.pop(name))) is None:
+                raise LeftOutError(f"it has no known field for this {name}")
+            body |= fields
+        return api.spell(body)
 
-    def _run(self, route: str, body: dict[str, Any], request: Coroutine[Any, Any, _T]) -> _T:
+    def _curl(self, route: str, body: dict[str, Any]) -> str:
+        """Secrets stay out of it: a header's value is a shell variable."""
+        options, proxy = self._options, self._http.proxy
+        flags = {
+            "--cacert": options.ca_bundle,
+            "--cert": options.client_cert,
+            "--key": options.client_key,
+        }
+        given = {**flags, "--proxy": proxy and proxy.with_user(None)}.items()
         words = [
             "curl",
             "-s",
@@ -122,9 +133,15 @@ class RawServer:
             "-d",
             json.dumps(body),
         ]
-        self.curl = shlex.join(words) + (
-            ' -H "Authorization: Bearer $ENDSTOP_API_KEY"' * self._http.has_api_key
+        command = shlex.join(words + [str(word) for pair in given if pair[1] for word in pair])
+        own = {name.lower(): "$" + re.sub(r"\W", "_", name.upper()) for name in options.headers}
+        shown = {"authorization": "Bearer $ENDSTOP_API_KEY"} | own
+        return command + "".join(
+            f' -H "{name.title()}: {shown[name]}"' for name in self._http.headers
         )
+
+    def _run(self, route: str, body: dict[str, Any], request: Coroutine[Any, Any, _T]) -> _T:
+        self.curl = self._curl(route, body)
         try:
             return self._runner.run(request)
         except EngineError as error:
@@ -139,8 +156,8 @@ def _answer(events: list[Any], prompt: list[int], alone: bool) -> Answer:
         for choice in event.get("choices") or ():
             answer.text += choice.get("text") or ""
             answer.finish_reason = choice.get("finish_reason") or answer.finish_reason
-            given = choice.get("token_ids") or choice.get("generation_token_ids")
-            answer.token_ids = given or (event.get("nvext") or {}).get("completion_token_ids")
+            found = (api.token_ids(event, choice) for api in _RAW_APIS.values())
+            answer.token_ids = next(filter(None, found), None)
             _add_logprobs(answer, choice.get("logprobs") or {})
             if rows := choice.get("prompt_logprobs"):
                 answer.prompt_logprobs = [
@@ -157,6 +174,5 @@ def _add_logprobs(answer: Answer, logprobs: dict[str, Any]) -> None:
     chat_layout = logprobs.get("content") or ()  # llama.cpp's, even on this route
     answer.logprobs += logprobs.get("token_logprobs") or [each["logprob"] for each in chat_layout]
     for row in logprobs.get("top_logprobs") or [each["top_logprobs"] for each in chat_layout]:
-        answer.top_logprobs.append(
-            row if isinstance(row, dict) else {e["token"]: e["logprob"] for e in row or ()}
-        )
+        pairs = ((each["token"], each["logprob"]) for each in row or ())
+        answer.top_logprobs.append(row if isinstance(row, dict) else likeliest_by_text(pairs))

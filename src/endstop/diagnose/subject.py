@@ -1,7 +1,7 @@
 """What the suite questions: an `LLM`, or a server as it is."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -9,14 +9,14 @@ from endstop.checkpoint import Checkpoint
 from endstop.contract.completion import Completion
 from endstop.contract.errors import ApproximateWarning, EndstopError
 from endstop.contract.request import Request
-from endstop.contract.stop_matcher import StopMatcher
+from endstop.diagnose.case import Trial
+from endstop.diagnose.probe import CONTEXT
 from endstop.llm import LLM
+from endstop.server.bodies import CompletionDerenderBody
+from endstop.server.derender import derender
+from endstop.server.render import Policy, Renderer
 
 Settings = Mapping[str, Any]
-
-
-class LeftOutError(Exception):
-    """The case cannot be put to this subject."""
 
 
 @dataclass
@@ -35,6 +35,8 @@ class Answer:
 
 
 class Subject(Protocol):
+    """What the contract suite sends its cases to."""
+
     checkpoint: Checkpoint
     tells_stop_reason: bool
     approximate: list[str]  # what it declared of the last question
@@ -42,11 +44,38 @@ class Subject(Protocol):
 
     def ask(self, prompt: list[int], settings: Settings, repeats: int = 1) -> list[Answer]: ...
     def ask_streamed(self, prompt: list[int], settings: Settings) -> Answer: ...
-    def derender(self, token_ids: list[int], settings: Settings, streamed: bool) -> str: ...
+    def derender(self, trial: Trial, streamed: bool) -> str: ...
+
+
+def derendered_text(
+    post: Callable[[dict[str, Any]], Any],
+    model: str | None,
+    token_ids: list[int],
+    settings: Settings,
+    streamed: bool,
+) -> str:
+    """The text that a derender route, reached through `post`, makes of these ids."""
+    text, state = "", None
+    shared = {"model": model, "completion_request": {"model": model, "prompt": [0], **settings}}
+    steps = [[token] for token in token_ids] if streamed else [token_ids]
+    for number, step in enumerate(steps, 1):
+        choice = {
+            "index": 0,
+            "token_ids": step,
+            "finish_reason": "stop" if number == len(steps) else None,
+        }
+        generated = {"request_id": "check", "choices": [choice]}
+        own = {"stream": True, "generate_chunk": generated, "stream_state": state}
+        reply = post(shared | (own if streamed else {"generate_responses": [generated]}))
+        state = reply.get("stream_state")
+        text += "".join(each["text"] for each in reply.get("chunk", reply)["choices"])
+    return text
 
 
 @dataclass
 class ThroughEndstop:
+    """An `LLM` as the contract suite's subject."""
+
     llm: LLM
     tells_stop_reason: bool = True
     approximate: list[str] = field(default_factory=list)
@@ -72,10 +101,16 @@ class ThroughEndstop:
         answer.logprobs = [logprob for delta in deltas for logprob in delta.logprobs or ()]
         return answer
 
-    def derender(self, token_ids: list[int], settings: Settings, streamed: bool) -> str:
-        matcher = StopMatcher(self.checkpoint, settings)
-        steps = [[token] for token in token_ids] if streamed else [token_ids]
-        return "".join(map(matcher.feed, steps)) + matcher.abort()
+    def derender(self, trial: Trial, streamed: bool) -> str:
+        """The engine generates the ids, and the server's own derender code reads them."""
+        renderer = Renderer(self.checkpoint, CONTEXT, Policy())
+
+        def post(body: dict[str, Any]) -> Any:
+            return derender(renderer, "", CompletionDerenderBody(**body))
+
+        asked = trial.prompt, trial.settings
+        answer = self.ask_streamed(*asked) if streamed else self.ask(*asked)[0]
+        return derendered_text(post, None, answer.token_ids or [], trial.settings, streamed)
 
     def _answer(self, result: Completion | EndstopError) -> Answer:
         if isinstance(result, EndstopError):

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from endstop.contract.errors import EndstopError, EngineError, RefusedError
-from endstop.diagnose.case import Case, Staged, Trial
+from endstop.contract.errors import EndstopError, EngineUnavailableError, RefusedError
+from endstop.diagnose.case import Case, LeftOutError, Staged, Trial
 from endstop.diagnose.cases import CASES, DERENDERED
 from endstop.diagnose.distributions import DISTRIBUTIONS, Distribution
 from endstop.diagnose.probe import DIE_FACES, PERIOD, Probe, is_probe
-from endstop.diagnose.subject import Answer, LeftOutError, Subject, ThroughEndstop
+from endstop.diagnose.subject import Answer, Subject, ThroughEndstop
 from endstop.llm import LLM
 
 # "refused" and "approximate" are differences that were declared. "differs" is a silent one.
@@ -87,15 +87,15 @@ def _judge(subject: Subject, group: str, name: str, compare: Callable[..., _Comp
     except LeftOutError as error:
         return Finding(group, name, "left out", actual=str(error))
     except EndstopError as error:
-        if isinstance(error, EngineError) and "cannot be reached" in str(error):
-            raise
-        status: Status = "refused" if isinstance(error, RefusedError) else "differs"
-        return Finding(group, name, status, "a result", str(error), subject.curl)
+        if isinstance(error, EngineUnavailableError) and error.status is None:
+            # No answer says nothing about the case, and each later one would wait as long.
+            raise EngineUnavailableError(f"The check stopped at {name!r}: {error}") from None
+        return Finding(group, name, "refused", "a result", str(error), subject.curl)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         return Finding(group, name, "differs", "OpenAI's layout", repr(error), subject.curl)
     if expected == actual:
         return Finding(group, name, "same")
-    status = "approximate" if subject.approximate else "differs"
+    status: Status = "approximate" if subject.approximate else "differs"
     return Finding(group, name, status, str(expected), str(actual), subject.curl)
 
 
@@ -135,8 +135,7 @@ def _scripted(subject: Subject, trial: Trial, group: str) -> _Comparison:
 
 
 def _derendered(subject: Subject, trial: Trial, streamed: bool) -> _Comparison:
-    text = subject.derender(trial.expected.token_ids or [], trial.settings, streamed)
-    return repr(trial.expected.text), repr(text)
+    return repr(trial.expected.text), repr(subject.derender(trial, streamed))
 
 
 def _roll(subject: Subject, probe: Probe, repeats: int = 1, **settings: Any) -> list[Answer]:

@@ -6,11 +6,12 @@ import torch
 
 from endstop.checkpoint import Checkpoint
 from endstop.contract.errors import RefusedError, SettingError
+from endstop.contract.model_input import PAGE_TOKENS
 from endstop.engine.drafts import Drafter, DraftModel, PromptLookup
 from endstop.engine.engine import Engine
 from endstop.engine.model import load_model
 from endstop.engine.options import EngineOptions
-from endstop.engine.pages import PAGE_TOKENS, PagePool
+from endstop.engine.pages import PagePool
 from endstop.engine.runner import Runner
 from endstop.engine.runner_choice import choose_runner
 from endstop.engine.weights import WeightTable

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.functional import scaled_dot_product_attention
 
-from endstop.engine.pages import PAGE_TOKENS
+from endstop.contract.model_input import PAGE_TOKENS
 from endstop.engine.sequence import Span, Spans, Tokens
 from endstop.kernels import cpu_attention
 from endstop.sampling.transfer import to_device

@@ -78,4 +78,4 @@ class BeamSearches:
 
 
 def _request_key(reader: Sequence) -> str:
-    return f"{reader.sample.prompt_token_ids} {reader.sample.params!r}"
+    return f"{reader.sample.model_input.cache_key().hex()} {reader.sample.params!r}"

@@ -1,7 +1,7 @@
 """Beam search. Each beam is an ordinary sequence; this only chooses which ones go on."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 
@@ -31,6 +31,8 @@ class Path:
 
 @dataclass(frozen=True)
 class Candidate:
+    """A beam with one more token, which competes for a place in the next step."""
+
     parent: Sequence
     path: Path
     reason: int  # as in kernels/layout.py
@@ -50,6 +52,8 @@ def best_next(logits: torch.Tensor, row: Row, sample: Sample) -> tuple[torch.Ten
 
 
 class BeamSearch:
+    """One request's beams, and its best finished sequences."""
+
     def __init__(self, root: Sequence) -> None:
         self.sample = root.sample
         self.readers: list[Sequence] = []  # one for each of the `n` results that is awaited
@@ -122,16 +126,13 @@ class BeamSearch:
             steps.append(path)
             path = path.before
         steps.reverse()
-        chunk = Chunk(
-            [s.token for s in steps],
-            [s.logprob for s in steps],
-            [dict(s.top_logprobs) for s in steps],
-        )
-        root = self._root
-        return replace(
-            chunk,
-            prompt_logprobs=list(root.prompt_logprobs),
-            prompt_top_logprobs=list(root.prompt_top_logprobs),
+        return Chunk(
+            [step.token for step in steps],
+            [step.logprob for step in steps],
+            [dict(step.top_logprobs) for step in steps],
+            list(self._root.prompt_logprobs),
+            list(self._root.prompt_top_logprobs),
+            finished=True,
         )
 
     def _rank(self, score: float, length: int) -> float:

@@ -1,9 +1,9 @@
-"""Guessing a sequence's next tokens. A guess changes the speed and never the output."""
+"""Speculative decoding: drafting a sequence's next tokens. A draft changes only the speed."""
 
 from array import array
 from typing import Protocol
 
-from endstop.contract.params import SamplingParams
+from endstop.contract.params import FILTERS, SamplingParams
 from endstop.engine.pages import PagePool
 from endstop.engine.runner import Runner
 from endstop.engine.sequence import Sequence, Span, Tokens
@@ -15,6 +15,8 @@ _LONGEST_MATCH, _SHORTEST_MATCH = 4, 2
 
 
 class Drafter(Protocol):
+    """Proposes draft tokens for speculative decoding."""
+
     def propose(self, wanted: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         """Up to the wanted number of tokens for each sequence."""
 
@@ -84,7 +86,7 @@ class DraftModel:
         if len(token_ids) + count > self._context_length or max(token_ids) >= self._vocab_size:
             return False
         if (shadow := self._shadows.get(sequence)) is None:
-            shadow = self._shadows[sequence] = Tokens(list(token_ids))
+            shadow = self._shadows[sequence] = Tokens(list(token_ids), sequence.root_key)
             self._pool.adopt_prefix(shadow, len(token_ids) - 1)
         shadow.computed = min(shadow.computed, len(token_ids) - 1)
         while shadow.token_ids[: shadow.computed] != token_ids[: shadow.computed]:
@@ -95,6 +97,6 @@ class DraftModel:
 
 def _draft_row(sequence: Sequence, drafted: int) -> Row:
     params = sequence.sample.params
-    filters = {name: getattr(params, name) for name in ("temperature", "top_k", "top_p", "min_p")}
+    filters = {name: getattr(params, name) for name in ("temperature", *FILTERS)}
     position = len(sequence.output_token_ids) + drafted
     return Row(SamplingParams(**filters), params.seed or 0, position)

@@ -102,12 +102,9 @@ class Engine:
         for each in work:
             outcomes += self._fail(each.span.sequence, each.error) if each.error else ()
         outcomes += self._searches.advance(each.span.sequence for each in work if each.rows)
-        for sequence, chunk in outcomes:
+        for _, chunk in outcomes:
             if isinstance(chunk, Chunk):
-                count = len(chunk.token_ids)
-                end = max(len(sequence.output_token_ids), count)  # a beam comes whole
-                extent = {"version": self._version, "start": end - count, "end": end}
-                chunk.extra["weight_versions"] = [extent]
+                chunk.weight_versions = [self._version] * len(chunk.token_ids)
         return outcomes
 
     def _sample(self, work: list[_Work], logits: torch.Tensor) -> list[Outcome]:
@@ -197,7 +194,8 @@ class Engine:
             work.error = failure
         elif judgement[at.REASON] != at.GOES_ON:
             self.remove(sequence)
-        return [(sequence, chunk)] if draws else []
+            chunk.finished = work.error is None
+        return [(sequence, chunk)] if draws or chunk.finished else []
 
     def _offer(
         self,

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 import torch
 
+from endstop.contract.model_input import PAGE_TOKENS
 from endstop.engine.model import Model
-from endstop.engine.pages import PAGE_TOKENS
 from endstop.engine.sequence import Span, Spans, Tokens
 
 # How a model's cache can be extended: by many tokens at once, by one, or not at all.

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from transformers import AttentionInterface
 
+from endstop.contract.model_input import PAGE_TOKENS
 from endstop.engine.attention import PagedAttention, Scoring
 from endstop.engine.model import Model
-from endstop.engine.pages import PAGE_TOKENS
 from endstop.engine.sequence import Spans
 from endstop.sampling.transfer import to_device
 

@@ -1,19 +1,18 @@
 """The pool of KV cache pages. It counts pages and holds no tensors.
 
-A full page is known by a hash of all the tokens up to its end, so sequences that begin alike share
-pages. A page that nobody uses keeps its content until the room is needed.
+A full page is known by the cache key of the tokens up to its end, so sequences that begin alike
+share pages. A page that nobody uses keeps its content until the room is needed.
 """
 
-import hashlib
-from array import array
 from collections import OrderedDict
 
+from endstop.contract.model_input import PAGE_TOKENS, extend_key
 from endstop.engine.sequence import Tokens
-
-PAGE_TOKENS = 16
 
 
 class PagePool:
+    """Hands out KV cache pages, and is the prefix cache."""
+
     def __init__(self, page_count: int, shares_prefixes: bool) -> None:
         self.page_count = page_count
         self._shares_prefixes = shares_prefixes
@@ -73,7 +72,7 @@ class PagePool:
                 self._idle[page] = None
             else:
                 self._empty.append(page)
-        Tokens.__init__(sequence, sequence.token_ids)
+        sequence.drop_cache()
 
     def forget_prefixes(self) -> None:
         """For when the pages' contents cannot be trusted."""
@@ -84,6 +83,5 @@ class PagePool:
     @staticmethod
     def _next_key(sequence: Tokens) -> bytes:
         start = len(sequence.page_keys) * PAGE_TOKENS
-        tokens = array("i", sequence.token_ids[start : start + PAGE_TOKENS]).tobytes()
-        earlier = sequence.page_keys[-1] if start else b""
-        return hashlib.blake2b(earlier + tokens, digest_size=16).digest()
+        earlier = sequence.page_keys[-1] if start else sequence.root_key
+        return extend_key(earlier, sequence.token_ids[start : start + PAGE_TOKENS])

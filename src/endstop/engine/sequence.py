@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from endstop.contract.completion import TopLogprobs
@@ -18,8 +19,11 @@ if TYPE_CHECKING:
 class Tokens:
     """Token ids, and the cache that a runner has built for the first `computed` of them."""
 
-    def __init__(self, token_ids: list[int]) -> None:
-        self.token_ids = token_ids
+    def __init__(self, token_ids: list[int], root_key: bytes = b"") -> None:
+        self.token_ids, self.root_key = token_ids, root_key
+        self.drop_cache()
+
+    def drop_cache(self) -> None:
         self.computed = 0
         self.pages: list[int] = []
         self.page_keys: list[bytes] = []  # of its first pages, those that others may share
@@ -59,9 +63,11 @@ Spans = list[Span[Any]]
 
 
 class Sequence(Tokens):
+    """One sample in the engine: its tokens, its grammar state and its stop state."""
+
     def __init__(self, sample: Sample, grammar: "Grammar | None", vocabulary: Vocabulary) -> None:
-        super().__init__([*sample.prompt_token_ids, *sample.output_token_ids])
-        self.sample = sample
+        self.sample, self.root_key = sample, sample.model_input.root_key
+        self.drop_cache()
         self.output_token_ids = list(sample.output_token_ids)
         self.cursor = grammar.cursor(sample) if grammar else None
         self.prompt_logprobs: list[float] = []
@@ -70,6 +76,11 @@ class Sequence(Tokens):
         for token in sample.output_token_ids:
             for byte in vocabulary.token_bytes[token]:
                 self.stop_state = automaton.step(self.stop_state, byte)
+
+    @cached_property
+    def token_ids(self) -> list[int]:  # type: ignore[override]
+        """Made at first use, so that samples in the queue hold no copy of their prompt."""
+        return [*self.sample.prompt_token_ids, *self.sample.output_token_ids]
 
     @property
     def first_logit(self) -> int:
@@ -112,7 +123,7 @@ class Sequence(Tokens):
     def fork(self) -> Self:
         """The same tokens and grammar state, with no cache."""
         child = copy.copy(self)
-        Tokens.__init__(child, list(self.token_ids))
+        Tokens.__init__(child, list(self.token_ids), self.root_key)
         child.output_token_ids = list(self.output_token_ids)
         child.cursor = self.cursor and self.cursor.fork()
         return child

@@ -20,6 +20,8 @@ _Inbox = asyncio.Queue[Chunk | EndstopError]
 
 
 class EngineThread:
+    """Runs an engine's steps, and takes commands from any thread between them."""
+
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -41,6 +43,8 @@ class EngineThread:
             self._commands.put(partial(self.engine.add, sequence))
             while isinstance(outcome := await inbox.get(), Chunk):
                 yield outcome
+                if outcome.finished:
+                    return
             raise outcome
         finally:
             del self._readers[sequence]

@@ -1,22 +1,20 @@
 """Reading the text that users bring: encodings, strict JSON and typed escapes."""
 
-import codecs
 import json
 import re
 import warnings
+from itertools import filterfalse, islice
 from pathlib import Path
+from statistics import mode
 from typing import Any, TextIO
 
-_BYTE_ORDER_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-]
+from chardetng_py import EncodingDetector
+
 UNDECODED = re.compile("[\udc80-\udcff]")  # what `open_text` leaves of bytes it cannot read
-# Real UTF-8, or a run of high bytes as in Cyrillic and East Asian code pages.
-_NOT_WESTERN = re.compile("[\x80-\ud7ff\ue000-\U0010ffff]|[\udc80-\udcff]{3}")
+_SAMPLED_LINES, _SAMPLED_BYTES = 100, 1000
+_ASCII = "".join(map(chr, range(128)))
+# On a short line, chardetng cannot tell Windows-1252 from its Central European neighbours.
+_WESTERN = ("windows-1252", "windows-1250", "ISO-8859-2")
 _ESCAPE = re.compile(r"\\([nrt\\]|x[0-9A-Fa-f]{2}|u[0-9A-Fa-f]{4})")
 _LETTER_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 
@@ -27,24 +25,23 @@ def open_text(path: Path, encoding: str | None = None) -> TextIO:
 
 
 def _encoding_of(path: Path) -> str:
-    with path.open("rb") as file:
-        start = file.read(4)
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if start.startswith(mark):
-            return encoding
-    if (guess := json.detect_encoding(start)) != "utf-8":  # UTF-16 with no mark has NUL bytes
-        return guess
-    undecoded = False
-    with path.open(encoding="utf-8", errors="surrogateescape") as text:
-        while block := text.read(1 << 20):
-            if not block.isascii():
-                if _NOT_WESTERN.search(block):
-                    return "utf-8"
-                undecoded = True
-    if not undecoded:
+    """The standard library knows Unicode's encodings, and chardetng the older code pages."""
+    with path.open(encoding="latin-1", newline="") as file:
+        if (unicode := json.detect_encoding(file.read(4).encode("latin-1"))) != "utf-8":
+            return unicode
+        file.seek(0)
+        guesses = list(map(_guess, islice(filterfalse(str.isascii, file), _SAMPLED_LINES)))
+    # Line by line, so that a damaged line in a UTF-8 file does not garble the others.
+    if not guesses or "UTF-8" in guesses or mode(guesses) not in _WESTERN:
         return "utf-8"
     warnings.warn(f"{path} is not UTF-8, so it is read as Windows-1252.", stacklevel=2)
     return "cp1252"
+
+
+def _guess(line: str) -> str:
+    detector, ascii_length = EncodingDetector(), len(line) - len(line.lstrip(_ASCII))
+    detector.feed(f"{line}\n"[: ascii_length + _SAMPLED_BYTES].encode("latin-1"), last=False)
+    return str(detector.guess(tld=None, allow_utf8=True))
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from endstop.contract.layers import is_neutral
-from endstop.contract.params import ParamsLike, as_params
+from endstop.contract.params import FILTERS, PENALTIES, ParamsLike, as_params
 from endstop.contract.request import Request
 from endstop.llm import LLM
 
@@ -27,13 +27,9 @@ def rollout_func(
         if step != synced_step:
             llm.update_weights((weights or _state_dict)(trainer), version=str(step))
             synced_step = step
-        names = ("top_k", "top_p", "min_p", "repetition_penalty")
+        values = {name: getattr(config, name, None) for name in (*FILTERS, *PENALTIES)}
         trainers = {
-            **{
-                name: value
-                for name in names
-                if not is_neutral(name, value := getattr(config, name))
-            },
+            **{name: value for name, value in values.items() if not is_neutral(name, value)},
             "temperature": config.temperature,
             "max_tokens": config.max_completion_length,
             # The trainer divides its logits by the temperature, and applies no filter.

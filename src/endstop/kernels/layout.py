@@ -1,7 +1,10 @@
 """The columns and codes of the tables that kernels read and write, on any device."""
 
+from endstop.contract.params import FILTERS
+
 # A row of sampling settings, in float64. The two key words and the flags are whole numbers.
-TEMPERATURE, TOP_K, TOP_P, MIN_P, KEY_LOW, KEY_HIGH, MODE, EDITED_ROW = range(8)
+# A new filter fails this line until it has a column, which both kernels must then read.
+TEMPERATURE, TOP_K, TOP_P, MIN_P, KEY_LOW, KEY_HIGH, MODE, EDITED_ROW = range(len(FILTERS) + 5)
 NO_LOGPROB, RAW, TEMPERED, PROCESSED = range(4)
 
 # A row of results, in float64. A logit x >= FLOOR has the logprob (x - PEAK) / SCALE - LOG_TOTAL.

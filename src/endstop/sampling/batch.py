@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from endstop.contract.errors import SamplingError
+from endstop.contract.params import FILTERS
 from endstop.kernels import layout as at
 from endstop.sampling.edits import edit_logits, has_edits
 from endstop.sampling.noise import noise_key
@@ -26,6 +27,8 @@ FAILURES = {
 
 @dataclass
 class Draws:
+    """A batch's sampled tokens and logprobs, still on the device."""
+
     rows: Sequence[Row]
     results: torch.Tensor  # [rows, 6], as in kernels/layout.py
     tops: dict[int, tuple[torch.Tensor, torch.Tensor]]  # by row: ids and logprobs
@@ -91,7 +94,8 @@ def _likeliest_ids(logits: torch.Tensor, count: int) -> torch.Tensor:
 
 def _settings(row: Row, size: int, edited_row: int) -> tuple[float, ...]:
     params = row.params
-    top_k = params.top_k if params.top_k and params.top_k < size else 0
+    filters = {name: getattr(params, name) for name in FILTERS}
+    filters["top_k"] = params.top_k if params.top_k and params.top_k < size else 0
     key = noise_key(row.seed, row.position) if params.temperature else (0, 0)
     mode = at.NO_LOGPROB if params.logprobs is None else MODE_CODES[params.logprobs_mode]
-    return params.temperature, top_k, params.top_p, params.min_p, *key, mode, edited_row
+    return params.temperature, *filters.values(), *key, mode, edited_row

@@ -9,7 +9,7 @@ import torch
 from endstop.contract import seeds
 from endstop.contract.errors import SamplingError, SettingError
 from endstop.contract.layers import resolve
-from endstop.contract.params import ParamsLike, SamplingParams, as_params
+from endstop.contract.params import PENALTIES, ParamsLike, SamplingParams, as_params
 from endstop.contract.values import plain
 from endstop.kernels import layout as at
 from endstop.sampling.batch import FAILURES, sample_batch
@@ -84,11 +84,10 @@ def sample(
 def _check_inputs(
     params: SamplingParams, size: int, has_prompts: bool, has_outputs: bool, has_masks: bool
 ) -> None:
-    missing = {
+    missing: dict[Any, Any] = dict.fromkeys(PENALTIES, not has_outputs and "output_token_ids")
+    missing |= {
         "repetition_penalty": not (has_prompts and has_outputs)
         and "prompt_token_ids and output_token_ids",
-        "presence_penalty": not has_outputs and "output_token_ids",
-        "frequency_penalty": not has_outputs and "output_token_ids",
         "min_tokens": not params.stop_token_ids and "the whole stop set as stop_token_ids",
         "bad_words": "a tokenizer; leave it out and give allowed",
         "beam_width": "a model; use an LLM",

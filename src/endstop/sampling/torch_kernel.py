@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from endstop.contract.params import SamplingParams
+from endstop.contract.params import FILTERS, SamplingParams
 from endstop.kernels import layout as at
 from endstop.sampling.noise import keyed_noise
 from endstop.sampling.reference import kept_tokens
@@ -21,7 +21,7 @@ def sample_rows(
             continue
         scores = (values.double() - peak) / scale
         if row[at.TEMPERATURE]:
-            filters = SamplingParams(top_k=row[at.TOP_K], top_p=row[at.TOP_P], min_p=row[at.MIN_P])
+            filters = SamplingParams(**dict(zip(FILTERS, row[at.TOP_K :], strict=False)))
             floor = float(values[kept_tokens(values, scores, filters)].min())
             key = int(row[at.KEY_LOW]), int(row[at.KEY_HIGH])
             scores += keyed_noise(key, len(values), values.device)

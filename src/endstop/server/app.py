@@ -4,7 +4,8 @@ import asyncio
 import time
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from importlib.metadata import version
 from pathlib import PurePath
 from typing import Any, TypeVar
@@ -18,14 +19,14 @@ from starlette.responses import Response
 from endstop.async_llm import AsyncLLM
 from endstop.contract.errors import EndstopError, SettingError
 from endstop.contract.names import quote
-from endstop.contract.params import SamplingParams, as_params
-from endstop.server import bodies, parsing, spellings
+from endstop.prepare import PreparedRequest
+from endstop.server import bodies, spellings
 from endstop.server.auth_and_limits import AuthAndLimits
-from endstop.server.derender import Derenderer
+from endstop.server.derender import derender
 from endstop.server.errors import HttpError, error_response
 from endstop.server.generation import Generation, Generator, json_response
 from endstop.server.metrics import Metrics
-from endstop.server.render import Rendered, Renderer
+from endstop.server.render import Renderer
 from endstop.server.replies import Reply
 from endstop.server.token_replies import TokenReply
 
@@ -35,6 +36,8 @@ _LARGE_BODY_BYTES = 1 << 15  # tokenizing more than this would hold up other str
 
 @dataclass(frozen=True)
 class Limits:
+    """The server's API key, and its bounds on bodies and on samples in flight."""
+
     api_key: str | None = field(default=None, repr=False)
     max_body_bytes: int = 8 << 20
     max_queue: int = 4096
@@ -117,48 +120,33 @@ class _Routes:
         return json_response((await self._generate_bodies(body, request))[0])
 
     async def generate(self, body: bodies.GenerateBody, request: Request) -> Response:
-        def settings() -> SamplingParams:
-            return self._renderer.layered(spellings.from_sampling_params(body.sampling_params))
+        def prepared() -> PreparedRequest:
+            return self._renderer.prepare(spellings.from_generate_body(body))
 
         assert self._generator
-        params = await self._work(body, request, settings)
+        ready = await self._work(body, request, prepared)
         reply_id = f"generate-tokens-{body.request_id or uuid.uuid4().hex}"
-        reply_format = TokenReply(body, params, self._model, reply_id, int(time.time()))
-        return Generation(self._generator, body, [body.token_ids], params, reply_format)
+        reply = TokenReply(body, ready.resolved, self._model, reply_id, int(time.time()))
+        return Generation(self._generator, body, [ready], reply)
 
     async def derender_completion(
         self, body: bodies.CompletionDerenderBody, request: Request
     ) -> Response:
-        counts, responses = body.prompt_tokens, body.generate_responses
-        total = sum(counts) if isinstance(counts, list) else counts
-        unknown = Rendered(
-            bodies.CompletionBody(prompt=""),
-            [[]] * (len(responses) if responses else 1),
-            SamplingParams(),
-        )
-        return await self._derender(
-            body, request, body.completion_request or unknown, responses, total, body.prompt_index
-        )
+        work = partial(derender, self._renderer, self._model, body)
+        return json_response(await self._work(body, request, work))
 
     async def derender_chat(self, body: bodies.ChatDerenderBody, request: Request) -> Response:
-        responses = [body.generate_response] if body.generate_response else None
-        parser = parsing.Parser(reasoning=False, tools=False)
-        unknown = Rendered(bodies.ChatBody(messages=[{}]), [[]], SamplingParams(), parser)
-        return await self._derender(
-            body, request, body.chat_request or unknown, responses, body.prompt_tokens, 0
-        )
+        work = partial(derender, self._renderer, self._model, body)
+        return json_response(await self._work(body, request, work))
 
     async def tokenize(self, body: bodies.TokenizeBody, request: Request) -> Response:
         def tokens() -> list[int]:
             if (body.prompt is None) == (body.messages is None):
                 raise SettingError("Give either prompt or messages.")
             if body.prompt is None:
-                return self._renderer.chat_prompt(body)
-            return (
-                self._renderer.text_prompt(body.prompt, body.add_special_tokens)
-                if body.prompt
-                else []
-            )
+                return self._checkpoint.render(self._renderer.chat_request(body))
+            prompt = self._renderer.text_prompt(body.prompt, body.add_special_tokens)
+            return self._checkpoint.render(prompt) if body.prompt else []
 
         token_ids = await self._work(body, request, tokens)
         limit = self._renderer.context_length
@@ -179,52 +167,18 @@ class _Routes:
         reply_format = Reply(
             rendered, self._checkpoint, self._model, _new_id(body), int(time.time())
         )
-        return Generation(self._generator, body, rendered.prompts, rendered.params, reply_format)
+        return Generation(self._generator, body, rendered.requests, reply_format)
 
     async def _generate_bodies(
         self, body: bodies.CompletionBody | bodies.ChatBody, request: Request
     ) -> list[dict[str, Any]]:
         rendered = await self._work(body, request, lambda: self._renderer.render(body))
         shared = body.model_dump(include={"stream_options", "return_token_ids"})
-        # Another engine may not know all of this checkpoint's EOS ids.
-        params = as_params(
-            rendered.params, stop_token_ids=self._checkpoint.stop_set(rendered.params)
-        )
-        generate_bodies = []
-        for prompt in rendered.prompts:
-            wire = spellings.to_sampling_params(params)
-            for name in wire.keys() & {"max_tokens", "min_tokens"}:
-                wire[name] = min(wire[name], self._renderer.context_length - len(prompt))
-            own = {"request_id": _new_id(body), "token_ids": prompt, "sampling_params": wire}
-            generate_bodies.append(
-                own | shared | {"model": self._model, "stream": bool(body.stream)}
-            )
-        return generate_bodies
-
-    async def _derender(
-        self,
-        body: bodies.DerenderBody,
-        request: Request,
-        original: bodies.CompletionBody | bodies.ChatBody | Rendered,
-        responses: list[bodies.Generated] | None,
-        prompt_tokens: int | None,
-        prompt_index: int,
-    ) -> Response:
-        def reply() -> dict[str, Any]:
-            if isinstance(original, Rendered):
-                rendered = replace(original, params=self._renderer.layered(original.params))
-            else:
-                rendered = self._renderer.render(original)
-            derenderer = Derenderer(rendered, self._checkpoint, self._model)
-            if body.stream and body.generate_chunk:
-                return derenderer.chunk(
-                    body.generate_chunk, body.stream_state, prompt_index, prompt_tokens
-                )
-            if body.stream or not responses:
-                raise SettingError("Give the generate response, or with stream a generate_chunk.")
-            return derenderer.whole(responses, prompt_tokens)
-
-        return json_response(await self._work(body, request, reply))
+        shared |= {"model": self._model, "stream": bool(body.stream)}
+        return [
+            {"request_id": _new_id(body), **spellings.to_generate_body(each), **shared}
+            for each in rendered.requests
+        ]
 
     async def _work(self, body: bodies.Body, request: Request, work: Callable[[], _T]) -> _T:
         self._check_model(body.model)

@@ -16,6 +16,7 @@ def _list_settings(schema: dict[str, Any]) -> None:
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class Body(BaseModel):
@@ -73,6 +74,7 @@ class DetokenizeBody(Body):
 class GenerateBody(Streamable):
     token_ids: TokenIds
     sampling_params: dict[str, Any] = {}
+    cache_salt: Any = None
     request_id: Annotated[str, Field(pattern=r"^[ -~]{0,200}$")] | None = None
     return_token_ids: bool | None = None
     output_mode: Literal["tokens", "text"] = "tokens"
@@ -103,6 +105,7 @@ class GeneratedChoice(BaseModel):
     seed: int | None = None
     grammar_complete: bool | None = None
     approximate: list[str] | None = None
+    logprobs_mode: str | None = None
 
 
 class Usage(BaseModel):

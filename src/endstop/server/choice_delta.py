@@ -1,16 +1,20 @@
 """`ChoiceDelta`: the next part of one choice, whether it comes from an LLM or from the wire."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from endstop.backends.outside.connection import NO_MASS
 from endstop.contract.completion import Completion, Delta, TopLogprobs
 
-DETAILS = ("seed", "grammar_complete", "approximate")  # what a last delta adds, where it has them
+# What a choice adds to OpenAI's fields, where they apply.
+DETAILS = ("seed", "grammar_complete", "approximate", "logprobs_mode")
 
 
 @dataclass(slots=True)
 class ChoiceDelta:
+    """The next text and tokens of one choice, and at the end why it finished."""
+
     prompt_index: int
     index: int
     text: str
@@ -34,6 +38,8 @@ class ChoiceDelta:
         )
         whole = part.completion if isinstance(part, Delta) else part
         if whole is None:
+            # Each delta says it, since a client may close the stream before the last.
+            delta.details = details_of(part) if part.approximate else {}
             return delta
         delta.finish_reason, delta.stop_reason = whole.finish_reason, whole.stop_reason
         delta.details = details_of(whole)
@@ -54,7 +60,10 @@ class ChoiceDelta:
 
 
 def details_of(source: object) -> dict[str, Any]:
-    return {name: value for name in DETAILS if (value := getattr(source, name)) not in (None, [])}
+    details = {name: getattr(source, name, None) for name in DETAILS}
+    if "logprobs_mode" not in (details["approximate"] or ()):
+        del details["logprobs_mode"]  # it is the one that was asked for
+    return {name: value for name, value in details.items() if value not in (None, [])}
 
 
 def scored_rows(
@@ -63,6 +72,14 @@ def scored_rows(
     """For each token, the top logprobs and then its own. JSON has no minus infinity."""
     rows = zip(token_ids, logprobs, tops or [{}] * len(token_ids), strict=True)
     return [top | {token: max(logprob, NO_MASS)} for token, logprob, top in rows]
+
+
+def likeliest_by_text(pairs: Iterable[tuple[str, float]]) -> dict[str, float]:
+    """Top logprobs keyed by text. Where two tokens have one text, the likelier is kept."""
+    by_text: dict[str, float] = {}
+    for text, logprob in pairs:
+        by_text[text] = max(logprob, by_text.get(text, logprob))
+    return by_text
 
 
 def usage(prompt_tokens: int, completion_tokens: int) -> dict[str, int]:

@@ -1,65 +1,68 @@
 """Derender: from the generate route's replies to OpenAI's. The server keeps no state for it."""
 
 import time
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ValidationError
 
+from endstop.checkpoint import Checkpoint
 from endstop.contract.errors import SettingError
-from endstop.contract.stop_matcher import StopMatcher
-from endstop.contract.vocabulary import Vocabulary
-from endstop.server.bodies import Generated, GeneratedChoice
+from endstop.contract.layers import resolve
+from endstop.contract.stop_matcher import StopMatcher, StopState
+from endstop.server.bodies import (
+    ChatBody,
+    ChatDerenderBody,
+    CompletionBody,
+    CompletionDerenderBody,
+    Generated,
+    GeneratedChoice,
+)
 from endstop.server.choice_delta import ChoiceDelta, details_of
-from endstop.server.render import Rendered
+from endstop.server.render import Rendered, Renderer
 from endstop.server.replies import ChoiceState, Reply
-
-_Count = Annotated[int, Field(ge=0)]
-
-
-class _MatcherState(BaseModel):
-    model_config = ConfigDict(ser_json_bytes="hex", val_json_bytes="hex")
-
-    tokens: _Count = 0
-    automaton: _Count = 0
-    held: bytes = b""
-    shown: bytes = b""
-    unfinished: bytes = b""
-    ended: bool = False
 
 
 class _StreamState(BaseModel):
     """What the client carries from one chunk to the next. Its size does not grow with the text."""
 
-    matchers: dict[int, _MatcherState] = {}
+    matchers: dict[int, StopState] = {}
     choices: dict[int, ChoiceState] = {}
 
 
-class _PortableMatcher(StopMatcher):
-    """A matcher that can go on from another's saved state. It has only its own tokens."""
-
-    def load(self, state: _MatcherState) -> None:
-        if state.automaton >= len(self._automaton.match) or len(state.held) != len(state.shown):
-            raise SettingError("stream_state does not belong to this request.")
-        self._earlier = state.tokens
-        self._min_tokens -= state.tokens
-        self._max_tokens = self._max_tokens and self._max_tokens - state.tokens
-        self._state, self._unfinished = state.automaton, state.unfinished
-        self._held, self._held_shown = state.held, state.shown
-        self.finish_reason = "abort" if state.ended else None
-
-    def save(self) -> _MatcherState:
-        return _MatcherState(
-            tokens=self._earlier + len(self.token_ids),
-            automaton=self._state,
-            held=self._held,
-            shown=self._held_shown,
-            unfinished=self._unfinished,
-            ended=self.finish_reason is not None,
+def derender(
+    renderer: Renderer, model: str, body: CompletionDerenderBody | ChatDerenderBody
+) -> dict[str, Any]:
+    """The whole reply, or with `stream` the next chunk and its state."""
+    original: CompletionBody | ChatBody | None
+    if isinstance(body, ChatDerenderBody):
+        original, prompt_index, prompt_tokens = body.chat_request, 0, body.prompt_tokens
+        responses = [body.generate_response] if body.generate_response else None
+    else:
+        original, prompt_index, counts = (
+            body.completion_request,
+            body.prompt_index,
+            body.prompt_tokens,
         )
+        responses, prompt_tokens = (
+            body.generate_responses,
+            sum(counts) if isinstance(counts, list) else counts,
+        )
+    if original:
+        rendered = renderer.render(original)
+    else:  # the config's settings apply, and the prompt is unknown
+        is_chat, config = isinstance(body, ChatDerenderBody), renderer.policy.params
+        blank = ChatBody(messages=[{}]) if is_chat else CompletionBody(prompt="")
+        rendered = Rendered(blank, [[]] * len(responses or [None]), resolve(config))
+    derenderer = _Derenderer(rendered, renderer.checkpoint, model)
+    if body.stream and body.generate_chunk:
+        return derenderer.chunk(body.generate_chunk, body.stream_state, prompt_index, prompt_tokens)
+    if body.stream or not responses:
+        raise SettingError("Give the generate response, or with stream a generate_chunk.")
+    return derenderer.whole(responses, prompt_tokens)
 
 
-class Derenderer:
-    def __init__(self, rendered: Rendered, vocabulary: Vocabulary, model: str) -> None:
+class _Derenderer:
+    def __init__(self, rendered: Rendered, vocabulary: Checkpoint, model: str) -> None:
         self._rendered, self._vocabulary, self._model = rendered, vocabulary, model
 
     def whole(self, responses: list[Generated], prompt_tokens: int | None) -> dict[str, Any]:
@@ -116,9 +119,8 @@ class Derenderer:
         ends: bool,
     ) -> ChoiceDelta:
         params, token_ids = self._rendered.params, choice.token_ids or []
-        saved = state.matchers.get(choice.index) or _MatcherState()
-        matcher = _PortableMatcher(self._vocabulary, params)
-        matcher.load(saved)
+        saved = state.matchers.get(choice.index) or StopState()
+        matcher = StopMatcher(self._vocabulary, params, saved)
         text = matcher.feed(token_ids)
         delta = ChoiceDelta(
             number, choice.index, text, token_ids, None, None, details=details_of(choice)
@@ -128,7 +130,7 @@ class Derenderer:
             delta.finish_reason = matcher.finish_reason or choice.finish_reason or "length"
             delta.stop_reason = matcher.stop_reason if matcher.finish_reason else choice.stop_reason
             delta.text += matcher.abort()
-        state.matchers[choice.index] = matcher.save()
+        state.matchers[choice.index] = matcher.state
         if choice.output_text is not None:
             delta.text = choice.output_text
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, Protocol
 
@@ -13,10 +14,9 @@ from starlette.types import Receive, Scope, Send
 from endstop.async_llm import AsyncLLM
 from endstop.contract.completion import Completion
 from endstop.contract.errors import EndstopError
-from endstop.contract.params import SamplingParams
-from endstop.contract.request import Request
-from endstop.server.bodies import Streamable
-from endstop.server.choice_delta import ChoiceDelta
+from endstop.prepare import PreparedRequest
+from endstop.server.bodies import Streamable, StreamOptions
+from endstop.server.choice_delta import ChoiceDelta, usage
 from endstop.server.errors import HttpError, error_json, error_response
 from endstop.server.metrics import Metrics
 
@@ -25,7 +25,9 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b
 
 
 class ReplyFormat(Protocol):
-    """How deltas are written for one route."""
+    """How one route writes its replies."""
+
+    completion_tokens: int  # written so far
 
     def whole(self, deltas: Iterable[ChoiceDelta]) -> dict[str, Any]: ...
     def chunk(self, deltas: Iterable[ChoiceDelta]) -> dict[str, Any]: ...
@@ -53,18 +55,20 @@ class Generator:
 
 
 class Generation(Response):
+    """Generates while it responds, whole or as server-sent events."""
+
     def __init__(
         self,
         generator: Generator,
         body: Streamable,
-        prompts: list[list[int]],
-        params: SamplingParams,
+        requests: list[PreparedRequest],
         reply_format: ReplyFormat,
     ) -> None:
         super().__init__()
         self._generator, self._request, self._format = generator, body, reply_format
-        self._requests = [Request(prompt, params) for prompt in prompts]
-        self._params = params
+        self._requests, self._params = requests, requests[0].resolved
+        self._options = body.stream_options or StreamOptions()
+        self._tokens_sent: Counter[tuple[int, int]] = Counter()  # by prompt and sample
         self._started = False
         self._sending_since: float | None = None
 
@@ -72,7 +76,9 @@ class Generation(Response):
         generator = self._generator
         self._unfinished = samples = len(self._requests) * self._params.n
         if generator.in_flight and generator.in_flight + samples > generator.max_queue:
-            full = HttpError(429, f"The queue of {generator.max_queue:,} samples is full.")
+            full = HttpError(
+                429, f"The queue of {generator.max_queue:,} samples is full. Try again later."
+            )
             await error_response(full)(scope, receive, send)
             return
         generator.in_flight += samples
@@ -129,11 +135,22 @@ class Generation(Response):
                         if delta.completion:
                             self._count(delta.completion)
                     await self._send(send, self._events(map(ChoiceDelta.of, deltas)))
-        if self._request.stream_options and self._request.stream_options.include_usage:
+        if self._options.include_usage:
             await self._send(send, b"data: %s\n\n" % encoded(self._format.usage_chunk()))
 
     def _events(self, deltas: Iterable[ChoiceDelta]) -> bytes:
-        return b"".join([b"data: %s\n\n" % encoded(self._format.chunk([each])) for each in deltas])
+        return b"".join([b"data: %s\n\n" % encoded(self._event(each)) for each in deltas])
+
+    def _event(self, delta: ChoiceDelta) -> dict[str, Any]:
+        before, event = self._format.completion_tokens, self._format.chunk([delta])
+        if self._options.continuous_usage_stats:  # as in vLLM, each choice has a count of its own
+            choice, prompt = (
+                (delta.prompt_index, delta.index),
+                self._requests[delta.prompt_index].prompt,
+            )
+            self._tokens_sent[choice] += self._format.completion_tokens - before
+            event["usage"] = usage(len(prompt), self._tokens_sent[choice])
+        return event
 
     def _count(self, completion: Completion) -> None:
         self._unfinished -= 1

@@ -3,18 +3,16 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from endstop.backends.samples import make_sample
 from endstop.checkpoint import Checkpoint
 from endstop.checkpoint.turns import tokens_after_turn
 from endstop.contract import layers
 from endstop.contract.errors import PromptError, SettingError
 from endstop.contract.limits import MAX_SAMPLES
-from endstop.contract.params import SamplingParams, as_params
+from endstop.contract.params import SAMPLING_VALUES, SamplingParams, as_params
 from endstop.contract.request import Request
+from endstop.prepare import PreparedRequest, prepare
 from endstop.server import parsing, spellings
 from endstop.server.bodies import Chat, ChatBody, CompletionBody
-
-_SAMPLING_VALUES = ("temperature", *layers.FILTERS, *layers.PENALTIES, "logit_bias", "beam_width")
 
 
 @dataclass(frozen=True)
@@ -26,51 +24,50 @@ class Policy:
     enforce: bool = False
     parses_reasoning: bool = True
 
+    def config_for(self, own: SamplingParams) -> SamplingParams:
+        """The layer under a request's settings. To enforce, it is the one that they agree with."""
+        if not self.enforce:
+            return self.params
+        configs = [self.params, *filter(None, [self.validation_params])]
+        for config in configs:
+            if _sampling_values(config, own) == _sampling_values(config):
+                return config
+        allowed = " or ".join(dict.fromkeys(str(_sampling_values(each)) for each in configs))
+        asked = _sampling_values(self.params, own)
+        raise SettingError(f"This server enforces {allowed}, and the request asks for {asked}.")
+
 
 @dataclass(frozen=True)
 class Rendered:
+    """An OpenAI request, prepared, with all else that its reply depends on."""
+
     body: CompletionBody | ChatBody
     prompts: list[list[int]]
-    params: SamplingParams
+    params: SamplingParams  # resolved
     parser: parsing.Parser | None = None  # a chat's, in its first state
     only_echoes: bool = False  # one token is sampled for the prompt's sake, and not shown
+    requests: list[PreparedRequest] = field(default_factory=list)  # one for each prompt
 
 
 class Renderer:
+    """Reads OpenAI's request bodies into prepared requests, under the server's policy."""
+
     def __init__(self, checkpoint: Checkpoint, context_length: int, policy: Policy) -> None:
-        self.checkpoint, self.context_length, self._policy = checkpoint, context_length, policy
+        self.checkpoint, self.context_length, self.policy = checkpoint, context_length, policy
         specials = {checkpoint.token_bytes[token] for token in checkpoint.special_token_ids}
         self._tags_are_special = any(tag.encode() in specials for tag in parsing.TAGS)
 
     def render(self, body: CompletionBody | ChatBody) -> Rendered:
-        rendered = self._chat(body) if isinstance(body, ChatBody) else self._completion(body)
-        if len(rendered.prompts) * rendered.params.n > MAX_SAMPLES:
-            raise SettingError(f"Prompts times n is over the limit of {MAX_SAMPLES:,} samples.")
-        for prompt in rendered.prompts:
-            make_sample(self.checkpoint, self.context_length, prompt, rendered.params)
-        return rendered
+        return self._chat(body) if isinstance(body, ChatBody) else self._completion(body)
 
-    def layered(self, own: SamplingParams) -> SamplingParams:
-        """A request's settings over the config's, resolved."""
-        policy = self._policy
-        configs = [policy.params, *filter(None, [policy.validation_params])]
-        for config in configs:
-            params, fixed = layers.resolve(config, own), layers.resolve(config)
-            if not policy.enforce or _sampling_values(params) == _sampling_values(fixed):
-                # The config's seed is the LLM's, which mixes it with the arrival number.
-                return spellings.with_explicit_values(
-                    SamplingParams(**params.given() | {"seed": own.seed})
-                )
-        asked = _sampling_values(layers.resolve(policy.params, own))
-        allowed = " or ".join(
-            dict.fromkeys(str(_sampling_values(layers.resolve(c))) for c in configs)
-        )
-        raise SettingError(f"This server enforces {allowed}, and the request asks for {asked}.")
+    def prepare(self, request: Request) -> PreparedRequest:
+        config = self.policy.config_for(request.params)
+        return prepare(self.checkpoint, self.context_length, request, config)
 
-    def text_prompt(self, text: str, add_special_tokens: bool) -> list[int]:
-        return self.checkpoint.render(text if add_special_tokens else self.checkpoint.encode(text))
+    def text_prompt(self, text: str, add_special_tokens: bool) -> str | list[int]:
+        return text if add_special_tokens else self.checkpoint.encode(text)
 
-    def chat_prompt(self, chat: Chat) -> list[int]:
+    def chat_request(self, chat: Chat, params: SamplingParams | None = None) -> Request:
         """Earlier turns keep their exact ids, where the messages carry them."""
         names = {"add_generation_prompt", "continue_final_message", "reasoning_effort"}
         arguments = (chat.chat_template_kwargs or {}) | chat.model_dump(
@@ -81,12 +78,13 @@ class Renderer:
             if message.get("role") == "assistant" and (prefix := prefix or _recorded_ids(message)):
                 prefix = self.checkpoint.render(prefix)
                 around = messages[:place], messages[place + 1 :], chat.tools, arguments
-                return prefix + tokens_after_turn(self.checkpoint, prefix[-1], *around)
+                after = tokens_after_turn(self.checkpoint, prefix[-1], *around)
+                return Request(prefix + after, params)
         if prefix:
-            raise PromptError("required_prefix_token_ids needs an assistant message to stand for.")
-        return self.checkpoint.render(
-            Request(messages, tools=chat.tools, chat_template_kwargs=arguments)
-        )
+            raise PromptError(
+                "required_prefix_token_ids needs an assistant message, whose tokens they are."
+            )
+        return Request(messages, params, tools=chat.tools, chat_template_kwargs=arguments)
 
     def _completion(self, body: CompletionBody) -> Rendered:
         top_count = (
@@ -102,22 +100,27 @@ class Renderer:
         )
         given: Any = body.prompt
         one = isinstance(given, str) or not given or isinstance(given[0], int)
-        prompts = [
-            self.text_prompt(each, body.add_special_tokens)
-            if isinstance(each, str)
-            else self.checkpoint.render(each)
-            for each in ([given] if one else given[: MAX_SAMPLES + 1])
-        ]
-        return Rendered(body, prompts, self.layered(own), only_echoes=only_echoes)
+        prompts, requests = [given] if one else given, []
+        for each in prompts:
+            prompt = (
+                self.text_prompt(each, body.add_special_tokens) if isinstance(each, str) else each
+            )
+            requests.append(self.prepare(Request(prompt, own)))
+            if len(prompts) * requests[0].resolved.n > MAX_SAMPLES:
+                raise SettingError(
+                    f"Prompts times n is over the limit of {MAX_SAMPLES:,} samples. Send fewer."
+                )
+        token_ids = [each.sample.prompt_token_ids for each in requests]
+        return Rendered(body, token_ids, requests[0].resolved, None, only_echoes, requests)
 
     def _chat(self, body: ChatBody) -> Rendered:
         if body.top_logprobs and not body.logprobs:
             raise SettingError("top_logprobs needs logprobs to be true.")
         settings = spellings.settings_of(body)
         settings["logprobs"] = (body.top_logprobs or 0) if body.logprobs else None
-        prompt, forced_call = self.chat_prompt(body), _forced_call_schema(body)
+        forced_call = _forced_call_schema(body)
         parser = parsing.Parser(
-            reasoning=self._policy.parses_reasoning,
+            reasoning=self.policy.parses_reasoning,
             tools=bool(body.tools) and body.tool_choice != "none",
             most_calls=1 if body.parallel_tool_calls is False else None,
         )
@@ -125,18 +128,22 @@ class Renderer:
             if SamplingParams(**settings).constraint:
                 raise SettingError("A tool_choice that forces a call cannot go with a constraint.")
             settings["json_schema"], parser.mode = forced_call, "bare call"
-        elif parser.reasoning and _opens_reasoning(self.checkpoint, prompt):
-            parser.mode = "reasoning"
         if self._tags_are_special:
             settings.setdefault("skip_special_tokens", False)
-        params = self.layered(SamplingParams(**settings))
-        if params.constraint and not forced_call:  # the whole output is the constrained answer
+        prepared = self.prepare(self.chat_request(body, SamplingParams(**settings)))
+        prompt, params = prepared.sample.prompt_token_ids, prepared.resolved
+        if not params.constraint:
+            if parser.reasoning and _opens_reasoning(self.checkpoint, prompt):
+                parser.mode = "reasoning"
+        elif not forced_call:  # the whole output is the constrained answer
             parser = parsing.Parser(reasoning=False, tools=parser.tools)
-        return Rendered(body, [prompt], params, parser)
+        return Rendered(body, [prompt], params, parser, requests=[prepared])
 
 
-def _sampling_values(params: SamplingParams) -> dict[str, Any]:
-    given = {name: value for name, value in params.given().items() if name in _SAMPLING_VALUES}
+def _sampling_values(*stack: SamplingParams) -> dict[str, Any]:
+    params = layers.resolve(*stack)
+    names = (*SAMPLING_VALUES, "beam_width")
+    given = {name: value for name, value in params.given().items() if name in names}
     return {"temperature": params.temperature} | given
 
 

@@ -2,27 +2,35 @@
 
 import hashlib
 from collections.abc import Iterable
-from itertools import accumulate
 from typing import Any
 
-from pydantic import BaseModel
-
+from endstop.checkpoint import Checkpoint
 from endstop.contract.completion import TopLogprobs
-from endstop.contract.vocabulary import Vocabulary, whole_text
+from endstop.contract.vocabulary import whole_text
 from endstop.server.bodies import CompletionBody
-from endstop.server.choice_delta import ChoiceDelta, scored_rows, usage, wire_prompt_logprobs
+from endstop.server.choice_delta import (
+    ChoiceDelta,
+    likeliest_by_text,
+    scored_rows,
+    usage,
+    wire_prompt_logprobs,
+)
 from endstop.server.parsing import Parser
 from endstop.server.render import Rendered
+from endstop.server.text_offsets import TextOffsets, offsets_in_text
 
 
-class ChoiceState(BaseModel):
-    text_offset: int = 0
+class ChoiceState(TextOffsets):
+    """What a streamed choice carries from one chunk to the next."""
+
     parser: Parser | None = None
 
 
 class Reply:
+    """The reply format of OpenAI's completions and chat routes."""
+
     def __init__(
-        self, rendered: Rendered, vocabulary: Vocabulary, model: str, reply_id: str, created: int
+        self, rendered: Rendered, vocabulary: Checkpoint, model: str, reply_id: str, created: int
     ) -> None:
         self.states: dict[int, ChoiceState] = {}
         self.completion_tokens = 0
@@ -82,23 +90,29 @@ class Reply:
     ) -> None:
         choice["text"], token_ids = delta.text, delta.token_ids
         rows: list[TopLogprobs | None] = list(self._rows(delta))
+        offsets: list[int] = []
         if is_first and getattr(self._body, "echo", False):
             prompt = self._rendered.prompts[delta.prompt_index]
-            choice["text"] = self._prompt_text(delta.prompt_index) + delta.text
+            echo, offsets = self._echo(delta.prompt_index)
+            choice["text"], state.text_offset = echo + delta.text, len(echo)
             token_ids = prompt + token_ids
             unscored: list[TopLogprobs | None] = [None] * len(prompt)
             rows = ([None, *delta.prompt_logprobs] if delta.prompt_logprobs else unscored) + rows
         if self._shows_logprobs:
-            lengths = [len(self._bytes(token).decode(errors="ignore")) for token in token_ids]
-            *offsets, state.text_offset = accumulate(lengths, initial=state.text_offset)
+            hidden = (
+                self._vocabulary.special_token_ids
+                if self._rendered.params.skip_special_tokens
+                else ()
+            )
+            offsets += state.advance(
+                b"" if t in hidden else self._bytes(t) for t in delta.token_ids
+            )
             choice["logprobs"] = {
                 "tokens": list(map(self._name, token_ids)),
                 "token_logprobs": [
                     row and row.get(t) for t, row in zip(token_ids, rows, strict=True)
                 ],
-                "top_logprobs": [
-                    row and {self._name(t): v for t, v in row.items()} for row in rows
-                ],
+                "top_logprobs": [row and self._by_name(row) for row in rows],
                 "text_offset": offsets,
             }
 
@@ -153,12 +167,20 @@ class Reply:
             return []
         return scored_rows(delta.token_ids, delta.logprobs or [], delta.top_logprobs)
 
-    def _prompt_text(self, number: int) -> str:
-        given = getattr(self._body, "prompt", None)
+    def _echo(self, number: int) -> tuple[str, list[int]]:
+        """A prompt's text, and its tokens' offsets if they are shown."""
+        given, token_ids = getattr(self._body, "prompt", None), self._rendered.prompts[number]
         given = given[number] if isinstance(given, list) else given
-        if isinstance(given, str):
-            return given
-        return self._vocabulary.text_of(self._rendered.prompts[number])
+        if not isinstance(given, str):
+            return self._vocabulary.text_of(token_ids), TextOffsets().advance(
+                map(self._bytes, token_ids)
+            )
+        return given, offsets_in_text(
+            self._vocabulary, given, token_ids
+        ) if self._shows_logprobs else []
+
+    def _by_name(self, row: TopLogprobs) -> dict[str, float]:
+        return likeliest_by_text((self._name(token), value) for token, value in row.items())
 
     def _scored(self, token: int, logprob: float) -> dict[str, Any]:
         return {"token": self._name(token), "logprob": logprob, "bytes": list(self._bytes(token))}

@@ -3,16 +3,24 @@
 from collections.abc import Mapping
 from typing import Any
 
+from endstop.backends.adapters import vllm
 from endstop.contract.errors import SettingError
-from endstop.contract.layers import FILTERS, PENALTIES
 from endstop.contract.names import quote
-from endstop.contract.params import SamplingParams
-from endstop.server.bodies import OpenAiBody
+from endstop.contract.params import (
+    FILTERS,
+    PENALTIES,
+    SETTINGS,
+    Kind,
+    settings_of_kind,
+)
+from endstop.contract.request import Request
+from endstop.prepare import PreparedRequest
+from endstop.server.bodies import GenerateBody, OpenAiBody
 
 # They change nothing that is generated.
 _HARMLESS = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"),
-    *("request_id", "priority", "cache_salt", "mm_processor_kwargs"),
+    *("request_id", "priority", "mm_processor_kwargs"),
     # What vLLM's render leaves in its sampling_params.
     *("output_kind", "skip_clone", "output_text_buffer_length", "skip_reading_prefix_cache"),
     *("detokenize", "spaces_between_special_tokens", "flat_logprobs"),
@@ -25,8 +33,14 @@ _CONSTRAINT_NAMES = {
     "choice": "choice",
 }
 _ANY_OBJECT = {"type": "object", "additionalProperties": True}
-_NOT_VLLMS = ("logprobs_mode", "beam_width", "length_penalty", "extra")
-# Written even when neutral, or the generate route's own config would fill them in.
+# What vLLM's sampling_params has a field for. The other settings travel in its extra_args.
+_VLLM_FIELDS = {
+    "n",
+    *settings_of_kind(Kind.DISPLAY, Kind.CONSTRAINT),
+    *filter(vllm.DIALECT.has, SETTINGS),
+}
+# Like the request's own settings, these are written even at their default. Otherwise
+# the generate route's own config would fill them in.
 _ALWAYS = ("temperature", *FILTERS, *PENALTIES)
 
 
@@ -39,34 +53,35 @@ def settings_of(body: OpenAiBody) -> dict[str, Any]:
     return settings
 
 
-def from_sampling_params(wire: Mapping[str, Any]) -> SamplingParams:
-    settings = _own(wire)
+def from_generate_body(body: GenerateBody) -> Request:
+    settings = {"cache_salt": body.cache_salt} | _own(body.sampling_params)
     constraint = _structured(settings.pop("structured_outputs", None))
     others = settings.pop("extra_args", None) or {}
     ours = others.get("endstop", {}) if isinstance(others, dict) else None
     if not isinstance(ours, dict) or others.keys() - {"endstop"}:
         raise SettingError("extra_args may hold only an object named endstop.")
-    return SamplingParams(**settings | constraint | ours)
+    return Request(body.token_ids, settings | constraint | ours)
 
 
-def with_explicit_values(params: SamplingParams) -> SamplingParams:
-    """Resolved settings, as a layer that no farther layer's sampling values show through."""
-    explicit = {name: getattr(params, name) for name in _ALWAYS} | {"top_k": params.top_k or 0}
-    return params.model_copy(update=explicit)
-
-
-def to_sampling_params(params: SamplingParams) -> dict[str, Any]:
-    wire = params.given()
+def to_generate_body(request: PreparedRequest) -> dict[str, Any]:
+    params, sample = request.resolved, request.sample
+    wire = request.params.given() | {name: getattr(params, name) or 0 for name in _ALWAYS}
+    wire |= {name: getattr(sample.params, name) for name in params.given()}  # fitted to the context
+    wire["stop_token_ids"] = sorted(sample.stop_set)  # another engine may not know every EOS id
+    # A config's seed is left to the generate route, which mixes it with the arrival number.
+    wire |= {"greedy": None, "seed": request.params.seed}
+    wire = {name: value for name, value in wire.items() if value is not None}
+    salt = {"cache_salt": wire.pop("cache_salt")} if params.cache_salt else {}
+    ours = {name: wire.pop(name) for name in list(wire) if name not in _VLLM_FIELDS}
     for theirs, name in _CONSTRAINT_NAMES.items():
         if name in wire:
             wire["structured_outputs"] = {theirs: wire.pop(name)}
-    ours = {name: wire.pop(name) for name in _NOT_VLLMS if name in wire}
     if params.stop and params.skip_special_tokens:
         # vLLM looks for stop strings in its text, which must then hold the special tokens.
         wire["skip_special_tokens"], ours["skip_special_tokens"] = False, True
     if ours:
         wire["extra_args"] = {"endstop": ours}
-    return wire
+    return {"token_ids": sample.prompt_token_ids, "sampling_params": wire, **salt}
 
 
 def _own(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,10 +9,12 @@ from endstop.server.choice_delta import ChoiceDelta, scored_rows, usage, wire_pr
 
 
 class TokenReply:
+    """The reply format of /inference/v1/generate."""
+
     def __init__(
         self, body: GenerateBody, params: SamplingParams, model: str, reply_id: str, created: int
     ) -> None:
-        self._body, self._has_stops, self._tokens = body, bool(params.stop), 0
+        self._body, self._has_stops, self.completion_tokens = body, bool(params.stop), 0
         self._head = {"request_id": reply_id, "model": model, "created": created}
 
     def whole(self, deltas: Iterable[ChoiceDelta]) -> dict[str, Any]:
@@ -26,17 +28,17 @@ class TokenReply:
             "usage": None,
             "choices": choices,
         }
-        if self._body.return_token_ids and not self._tokens:
+        if self._body.return_token_ids and not self.completion_tokens:
             reply["prompt_token_ids"] = self._body.token_ids
         for delta in deltas:
-            self._tokens += len(delta.token_ids)
+            self.completion_tokens += len(delta.token_ids)
             choices.append(self._choice(delta))
             if delta.prompt_logprobs is not None:
                 reply["prompt_logprobs"] = wire_prompt_logprobs(delta.prompt_logprobs)
         return reply
 
     def usage_chunk(self) -> dict[str, Any]:
-        return self.chunk([]) | {"usage": usage(len(self._body.token_ids), self._tokens)}
+        return self.chunk([]) | {"usage": usage(len(self._body.token_ids), self.completion_tokens)}
 
     def _choice(self, delta: ChoiceDelta) -> dict[str, Any]:
         choice = {

@@ -76,12 +76,13 @@ class LLM:
         self.model = ScriptedModel(model)
         self.tokenizer = self.model.tokenizer
         self.args = SimpleNamespace(max_seq_len=max_seq_len)
-        self.steps = 0
+        self.steps, self.cache_salts = 0, set()
         self.compiler = guided_decoding_backend and xgrammar.GrammarCompiler(
             xgrammar.TokenizerInfo.from_huggingface(self.tokenizer)
         )
 
-    def generate_async(self, inputs, sampling_params, *, streaming=False):
+    def generate_async(self, inputs, sampling_params, *, streaming=False, cache_salt=None):
+        self.cache_salts.add(cache_salt)  # it has no prefix cache to split
         if len(inputs) >= self.args.max_seq_len:
             raise RequestError("the prompt fills max_seq_len, so max_tokens is 0")
         if sampling_params.end_id is None:

@@ -1,15 +1,15 @@
 """Dynamo's frontend. Which engine is behind it is hidden, so what any of them needs is sent."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from endstop.backends.adapters.sglang import TOP_K_WITH_TOP_P
+from endstop.backends.adapters import sglang
 from endstop.backends.outside import dialect as d
-from endstop.backends.outside.backend import OutsideBackend
+from endstop.backends.outside.adapter import Adapter, Fields, RawApi
 from endstop.backends.outside.connection import with_extra
 from endstop.backends.outside.openai_logprobs import read_named_logprobs
 from endstop.backends.outside.server_connection import Reading, ServerConnection
-from endstop.backends.protocol import Opening
 from endstop.contract.support import Support
 from endstop.grammar.ebnf import with_endings
 
@@ -19,7 +19,7 @@ DIALECT = d.Dialect(
         **{name: d.native(name) for name in ("max_tokens", "top_k", "top_p", "min_p", "seed")},
         **{name: d.native(name) for name in ("stop_token_ids", "ignore_eos", "logprobs")},
         "temperature": d.native("temperature", 0, 2),
-        # Its own min_tokens may pass over a stop token and leave it in the ids.
+        # Dynamo's min_tokens may pass over a stop token and leave it in the ids.
         "min_tokens": d.emulated("a stop token that comes too early is drawn again"),
         "repetition_penalty": d.Entry(
             Support.APPROXIMATE,
@@ -33,10 +33,13 @@ DIALECT = d.Dialect(
         "frequency_penalty": d.native("frequency_penalty", -2, 2),
         "logit_bias": d.refused("its frontend does not pass it to the worker"),
         "prompt_logprobs": d.refused("its frontend does not return them"),
+        "cache_salt": d.Entry(Support.NATIVE),
         **d.constraints(d.emulated("with a rule added for each stop id", "guided_grammar")),
     },
     quirks=(
-        replace(TOP_K_WITH_TOP_P, reason="an SGLang worker measures top_p before top_k's cut"),
+        replace(
+            sglang.TOP_K_WITH_TOP_P, reason="an SGLang worker measures top_p before top_k's cut"
+        ),
         d.Quirk(
             "min_p",
             Support.APPROXIMATE,
@@ -53,13 +56,12 @@ DIALECT = d.Dialect(
     # Raw logprobs come after the edits on SGLang and TensorRT-LLM workers.
     logprob_stages=d.MODE_STAGES | {"raw": d.RAW_AFTER_EDITS},
 )
-
-
-def open_backend(opening: Opening) -> OutsideBackend:
-    return OutsideBackend("dynamo", opening, Server(opening))
+_ASKS_FOR_IDS: Fields = {"extra_fields": ["completion_token_ids"]}
 
 
 class Server(ServerConnection):
+    """Dynamo's frontend, by /v1/completions."""
+
     name = "dynamo"
     dialect = DIALECT
     route = "/v1/completions"
@@ -80,7 +82,7 @@ class Server(ServerConnection):
             "prompt": leg.prompt_token_ids,
             "stream": leg.streamed,
             "return_tokens_as_token_ids": True,
-            "nvext": {"extra_fields": ["completion_token_ids"]},
+            "nvext": _ASKS_FOR_IDS | leg.salt_field(),
         }
         return with_extra(fields, leg, self.dialect)
 
@@ -90,3 +92,36 @@ class Server(ServerConnection):
             if choice.get("logprobs"):
                 read_named_logprobs(choice["logprobs"], reading)
             reading.finish(choice.get("finish_reason"))
+
+
+class Raw(RawApi):
+    """Dynamo's own /v1/completions."""
+
+    owners = ("nvidia",)
+
+    def hazard(self, settings: Mapping[str, Any], vocab_size: int) -> str | None:
+        return sglang.Raw().hazard(settings, vocab_size)  # the worker may be SGLang
+
+    def spell(self, settings: Fields) -> Fields:
+        return settings | {"nvext": _ASKS_FOR_IDS}
+
+    def spell_constraint(self, name: str, value: Any) -> Fields:
+        return {f"guided_{name.removesuffix('_schema')}": value}
+
+    def token_ids(self, event: Fields, choice: Fields) -> list[int] | None:
+        return (event.get("nvext") or {}).get("completion_token_ids")
+
+
+UNAIDED = {
+    "top_k null": "Left to the worker",
+    "top_k -1": "Off",
+    "top_k 0": "Off",
+    "greedy": "Temperature 0 goes to the worker. nvext.greed_sampling samples",
+    "filters": "As in the worker",
+    "logprobs": "As in the worker",
+    "stop": "Up to 32. List order wins. Misses special tokens. Dropped under ignore_eos",
+    "stop_token_ids": "Up to 32, and dropped under ignore_eos",
+    "min_tokens": "May pass over a stop token and leave it in the ids",
+    "omitted": "Left to the worker",
+}
+ADAPTER = Adapter(dialect=DIALECT, server=Server, raw_api=Raw(), unaided=UNAIDED)

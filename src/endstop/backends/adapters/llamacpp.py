@@ -2,16 +2,18 @@
 
 import math
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 from endstop.backends.outside import dialect as d
-from endstop.backends.outside.backend import OutsideBackend
+from endstop.backends.outside.adapter import Adapter, Fields, RawApi, renamed
 from endstop.backends.outside.connection import likeliest, with_extra
 from endstop.backends.outside.server_connection import Reading, ServerConnection
 from endstop.backends.protocol import Opening
 from endstop.contract.errors import EngineError
-from endstop.contract.params import SamplingParams
+from endstop.contract.layers import is_in_use
+from endstop.contract.model_input import ModelInput
+from endstop.contract.params import CONSTRAINTS, FILTERS, Kind, SamplingParams
 from endstop.contract.sample import Chunk
 from endstop.contract.support import Support
 from endstop.grammar.ebnf import as_gbnf, names_tokens
@@ -28,7 +30,7 @@ DIALECT = d.Dialect(
         "frequency_penalty": d.approximate("frequency_penalty", _COUNTS_THE_PROMPT),
         "logit_bias": d.native("logit_bias"),
         "stop_token_ids": d.emulated("matched on the ids"),
-        # Its own bans EOS, and ends the server's process when a grammar is spent.
+        # llama.cpp's ignore_eos bans EOS, which crashes the server once a grammar allows no more.
         "ignore_eos": d.emulated("the request goes on after each EOS"),
         "logprobs": d.Entry(Support.NATIVE),
         "prompt_logprobs": d.refused("it does not return them"),
@@ -38,9 +40,9 @@ DIALECT = d.Dialect(
         d.Quirk(
             "grammar",
             Support.APPROXIMATE,
-            lambda p: p.constraint and (p.top_k or p.top_p < 1 or p.min_p),
+            lambda p: p.constraint and is_in_use(p, Kind.FILTER),
             "it filters before it applies a grammar, not after",
-            "turn off top_k, top_p and min_p",
+            f"turn off {', '.join(FILTERS)}",
         ),
     ),
     top_k_off=0,
@@ -56,11 +58,9 @@ _ORDER = ["penalties", "temperature", "top_k", "top_p", "min_p"]
 _PARSER_OF_NOTHING = '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}'
 
 
-def open_backend(opening: Opening) -> OutsideBackend:
-    return OutsideBackend("llamacpp", opening, Server(opening))
-
-
 class Server(ServerConnection):
+    """`llama-server`, by /completion."""
+
     name = "llamacpp"
     route = "/completion"
 
@@ -96,7 +96,7 @@ class Server(ServerConnection):
         return with_extra(fields, leg, self.dialect)
 
     def read(self, event: Any, reading: Reading) -> None:
-        """Tokens that end inside a character have no entry. They get NaN, which `run` mends."""
+        """Tokens that end inside a character have no entry. They get NaN, which `run` replaces."""
         entries = deque(event.get("completion_probabilities") or ())
         for token in event["tokens"]:
             entry = entries.popleft() if entries and entries[0]["id"] == token else {}
@@ -120,16 +120,47 @@ class Server(ServerConnection):
         """Forces a whole character, whose entry lists the raw logprobs of the other tokens."""
         [whole] = self.checkpoint.encode("a")[-1:]
         forced = SamplingParams(max_tokens=1, temperature=0)
-        payload = self.payload(d.Leg(prefix, forced)) | {"logit_bias": [[whole, 1e4]]}
+        payload = self.payload(d.Leg(ModelInput(prefix), forced)) | {"logit_bias": [[whole, 1e4]]}
         for count in (100, self.checkpoint.model_vocab_size):
             reply = await self.http.json(self.route, payload | {"n_probs": count})
             top = reply["completion_probabilities"][0]["top_logprobs"]
             if token in (scores := {each["id"]: each["logprob"] for each in top}):
                 return scores
-        raise EngineError(f"llama.cpp gives no logprob for token id {token}.")
+        raise EngineError(f"llama.cpp gives no logprob for token id {token}. Leave logprobs out.")
 
     def _gbnf(self, ebnf: str, ending_ids: frozenset[int]) -> str | None:
         """Naming a token that is only part of a character ends the server's process."""
         named = ending_ids - self.checkpoint.eos_token_ids
         whole = named <= self.checkpoint.plain_texts.keys() | self.checkpoint.special_token_ids
         return as_gbnf(ebnf, named) if whole and not names_tokens(ebnf) else None
+
+
+class Raw(RawApi):
+    """llama.cpp's own /v1/completions."""
+
+    owners = ("llamacpp",)
+
+    def hazard(self, settings: Mapping[str, Any], vocab_size: int) -> str | None:
+        is_fatal = settings.get("ignore_eos") and settings.keys() & CONSTRAINTS
+        return "it ends llama.cpp's process" if is_fatal else None
+
+    def spell(self, settings: Fields) -> Fields:
+        return renamed(settings, repetition_penalty="repeat_penalty")
+
+    def spell_constraint(self, name: str, value: Any) -> Fields | None:
+        return None if name in ("regex", "choice") or "Token(" in value else {name: value}
+
+
+UNAIDED = {
+    "top_k null": "40",
+    "top_k -1": "Off",
+    "top_k 0": "Off",
+    "greedy": "Greedy at temperature 0",
+    "filters": "Applies top-k, top-p, min-p, and temperature last",
+    "logprobs": "Raw, but missing inside a character and at a stop",
+    "stop": "The earliest start wins. Misses a special token's text",
+    "stop_token_ids": "Ignored",
+    "min_tokens": "Ignored",
+    "omitted": "Temperature 0.8, top_k 40, top_p 0.95, min_p 0.05 and no token limit",
+}
+ADAPTER = Adapter(dialect=DIALECT, server=Server, raw_api=Raw(), unaided=UNAIDED)

@@ -6,12 +6,12 @@ Its stop words match one tokenization only, so none is ever sent.
 import asyncio
 import inspect
 import itertools
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from endstop.backends.outside import dialect as d
-from endstop.backends.outside.backend import OutsideBackend
+from endstop.backends.outside.adapter import Adapter, Fields, RawApi
 from endstop.backends.outside.connection import likeliest, with_extra
 from endstop.backends.outside.in_process import InProcessConnection
 from endstop.backends.outside.server_connection import Reading, ServerConnection
@@ -34,18 +34,14 @@ _TOP_LOGPROBS = d.Quirk(
     "above 0, it names the top tokens by text, not by id",
     "ask for logprobs=0",
 )
-_NONE = d.refused("it has no such setting")
 DIALECT = d.Dialect(
     settings={
         **d.ON_THE_CLIENT,
         **{name: d.native(name) for name in ("max_tokens", "temperature", "top_k", "top_p")},
         **{name: d.native(name) for name in ("seed", "stop_token_ids", "ignore_eos", "logprobs")},
-        **dict.fromkeys(("min_p", "repetition_penalty", "presence_penalty"), _NONE),
-        **dict.fromkeys(("frequency_penalty", "logit_bias"), _NONE),
         "min_tokens": d.emulated("a stop token that comes too early is drawn again"),
         "bad_words": d.emulated("a banned token is drawn again"),
         "prompt_logprobs": d.refused("they fail an assertion in an engine with default settings"),
-        **d.constraints(_NONE),
     },
     quirks=(_BOTH_FILTERS, _TOP_LOGPROBS),
     top_k_off=0,
@@ -59,13 +55,13 @@ DIALECT = d.Dialect(
 _REQUEST_IDS = itertools.count(1 << 30)
 
 
-def open_backend(opening: Opening) -> OutsideBackend:
+def _take_sampler(opening: Opening) -> tuple[Opening, str | None]:
+    """The opening without its `sampling_backend` option, and that option."""
     options = dict(opening.options)
     sampler = options.pop("sampling_backend", None)
     if sampler not in (None, "torch", "flashinfer"):
         raise SettingError(f"sampling_backend should be 'torch' or 'flashinfer', not {sampler!r}.")
-    path = Server if opening.url else InProcess
-    return OutsideBackend("megatron", opening, path(replace(opening, options=options), sampler))
+    return replace(opening, options=options), sampler
 
 
 def _dialect_for(has_stop_ids_and_seeds: bool, sampler: str | None) -> d.Dialect:
@@ -90,13 +86,15 @@ def _tops(rows: list[dict[str, float]] | None, count: int | None) -> list[dict[i
 
 
 class Server(ServerConnection):
+    """Megatron's text generation server."""
+
     name = "megatron"
     dialect = DIALECT
     route = "/v1/completions"
 
-    def __init__(self, opening: Opening, sampler: str | None = None) -> None:
+    def __init__(self, opening: Opening) -> None:
+        opening, self._sampler = _take_sampler(opening)
         super().__init__(opening)
-        self._sampler = sampler
 
     async def start(self) -> None:
         # A version that has stop ids refuses a negative one, and the others ignore the field.
@@ -130,12 +128,14 @@ class Server(ServerConnection):
 
 
 class InProcess(InProcessConnection):
+    """A running Megatron engine or `InferenceClient`, in this process."""
+
     name = "megatron"
     dialect = DIALECT
 
-    def __init__(self, opening: Opening, sampler: str | None = None) -> None:
+    def __init__(self, opening: Opening) -> None:
+        opening, self._sampler = _take_sampler(opening)
         super().__init__(opening)
-        self._sampler = sampler
 
     async def start(self) -> None:
         self._params_class = self.require("megatron.core.inference.sampling_params").SamplingParams
@@ -199,8 +199,41 @@ def _final_chunk(result: Any, seen: int, leg: d.Leg) -> Chunk:
         events = [each if isinstance(each, dict) else vars(each) for each in get("events") or ()]
         causes = [str(each["payload"]) for each in events if "ERROR" in str(each["type"])]
         raise EngineError(f"Megatron failed the request: {'; '.join(causes) or 'no reason given'}")
-    return Chunk(
-        list(get("generated_tokens"))[seen:],
-        list(get("generated_log_probs") or ())[seen:],
-        _tops(get("generated_top_n_logprobs"), leg.params.logprobs),
-    )
+    tops = _tops(get("generated_top_n_logprobs"), leg.params.logprobs)
+    logprobs = list(get("generated_log_probs") or ())
+    return Chunk(list(get("generated_tokens")), logprobs, tops).sliced(seen)
+
+
+class Raw(RawApi):
+    """Megatron's own /v1/completions."""
+
+    def hazard(self, settings: Mapping[str, Any], vocab_size: int) -> str | None:
+        top_k = settings.get("top_k") or 0
+        if top_k > 0 and settings.get("top_p", 1) < 1:
+            return "top_k with top_p stops Megatron's engine"
+        if top_k >= vocab_size:
+            return "a top_k over the vocabulary stops Megatron's engine"
+        return "they fail an assertion in Megatron" if "prompt_logprobs" in settings else None
+
+    def spell(self, settings: Fields) -> Fields:
+        return settings | {"top_p": settings.get("top_p", 1.0) % 1}  # see `_fields`
+
+    def token_ids(self, event: Fields, choice: Fields) -> list[int] | None:
+        return choice.get("generation_token_ids")
+
+
+UNAIDED = {
+    "top_k null": "The server's default, then the checkpoint's",
+    "top_k -1": "Off",
+    "top_k 0": "Off",
+    "greedy": "Greedy is top_k 1. In Python, 0.19 divides by a temperature of 0",
+    "filters": "Top-k with top-p fails an assertion in the torch sampler. No min-p",
+    "logprobs": "Raw, or processed for the whole engine; over HTTP the list starts with a null",
+    "stop": "One tokenization only, and its ids and logprobs are stripped",
+    "stop_token_ids": "From 0.21; ignored by 0.19's server",
+    "min_tokens": "Ignored",
+    "omitted": "The server's defaults, then generation_config.json's; 16 tokens on completions",
+}
+ADAPTER = Adapter(
+    dialect=DIALECT, server=Server, in_process=InProcess, raw_api=Raw(), unaided=UNAIDED
+)

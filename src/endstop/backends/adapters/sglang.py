@@ -1,13 +1,15 @@
 """SGLang: `Engine` in process, and /generate. Both take and give the same dicts."""
 
 import asyncio
+import json
+import re
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import Any
 
 from endstop.backends.outside import dialect as d
-from endstop.backends.outside.backend import OutsideBackend
+from endstop.backends.outside.adapter import Adapter, Fields, RawApi, choice_as_regex, renamed
 from endstop.backends.outside.connection import likeliest, with_extra
 from endstop.backends.outside.in_process import InProcessConnection
 from endstop.backends.outside.server_connection import Reading, ServerConnection
@@ -45,6 +47,7 @@ DIALECT = d.Dialect(
         "stop": d.emulated("sent if there are up to 32, and matched again on the ids", "stop"),
         "logprobs": d.Entry(Support.NATIVE),
         "prompt_logprobs": d.Entry(Support.NATIVE),
+        "cache_salt": d.Entry(Support.NATIVE),
         **d.constraints(d.emulated("with a rule added for each stop id", "ebnf")),
     },
     quirks=(TOP_K_WITH_TOP_P,),
@@ -58,13 +61,10 @@ DIALECT = d.Dialect(
 )
 _INCREMENTAL_FLAGS = ("incremental_streaming_output", "stream_output")  # new name, old name
 _PAUSE = {"mode": "retract"}  # it cannot flush its cache while a request holds a part of it
+_NO_SALT = d.approximate(None, "its version is unknown, or has none", "use 0.5.18 or later")
 _IGNORED_SEED = d.approximate(
     None, "this version ignores seeds", "start it with --enable-deterministic-inference"
 )
-
-
-def open_backend(opening: Opening) -> OutsideBackend:
-    return OutsideBackend("sglang", opening, Server(opening) if opening.url else InProcess(opening))
 
 
 def _dialect_for(info: dict[str, Any]) -> d.Dialect:
@@ -73,6 +73,8 @@ def _dialect_for(info: dict[str, Any]) -> d.Dialect:
     # Nothing but the version tells: 0.x takes a seed in either case.
     if str(info.get("version")).startswith("0.") and not info.get("enable_deterministic_inference"):
         dialect = dialect.changed({"seed": _IGNORED_SEED})
+    if tuple(map(int, re.findall(r"\d+", str(info.get("version"))))) < (0, 5, 18):
+        dialect = dialect.changed({"cache_salt": _NO_SALT})
     if info.get("skip_tokenizer_init"):
         client_only = {
             "stop": d.ON_THE_CLIENT["stop"],
@@ -95,7 +97,8 @@ def _request(dialect: d.Dialect, leg: d.Leg) -> dict[str, Any]:
     scores_prompt = params.prompt_logprobs is not None
     return {
         "rid": uuid.uuid4().hex,
-        "input_ids": leg.prompt_token_ids,
+        "input_ids": list(leg.prompt_token_ids),
+        **({} if dialect.settings["cache_salt"] is _NO_SALT else leg.salt_field()),
         "sampling_params": with_extra(fields, leg, dialect),
         "stream": leg.streamed,
         "return_logprob": scores_prompt or params.logprobs is not None,
@@ -113,7 +116,8 @@ def _read(event: dict[str, Any], reading: Reading, incremental: bool) -> None:
     start, top_count = 0 if incremental else reading.seen, reading.top_count
     if len(token_ids) < start:
         raise EngineError(
-            "SGLang's stream is incremental, though its /server_info does not say so."
+            "SGLang's stream is incremental, though its /server_info does not say so. "
+            "Give the url of the server itself, not a router's."
         )
     # Under load an event's ids run ahead of its metadata, so no count in there can be relied on.
     end = len(token_ids)
@@ -130,7 +134,9 @@ def _read(event: dict[str, Any], reading: Reading, incremental: bool) -> None:
     if finish := meta.get("finish_reason"):
         if finish["type"] == "abort" and (status := finish.get("status_code")):
             kind = EngineUnavailableError if status >= 500 else EngineError
-            raise kind(f"SGLang gave up the request: {finish.get('message')}")
+            error = kind(f"SGLang gave up the request: {finish.get('message')}")
+            error.status = status
+            raise error
         reading.finish(finish["type"])
         extras = ("weight_versions", "routed_experts")
         chunk.extra = {name: meta[name] for name in extras if meta.get(name)}
@@ -141,9 +147,12 @@ def _tops(rows: list[Any], count: int) -> list[dict[int, float]]:
 
 
 class Server(ServerConnection):
+    """SGLang's server, by /generate."""
+
     name = "sglang"
     dialect = DIALECT
     route = "/generate"
+    loads_weights = True
 
     async def start(self) -> None:
         info = await self.http.optional("/server_info")
@@ -180,8 +189,11 @@ class Server(ServerConnection):
 
 
 class InProcess(InProcessConnection):
+    """SGLang's `Engine`, in this process."""
+
     name = "sglang"
     dialect = DIALECT
+    loads_weights = True
 
     def start_engine(self, opening: Opening, arguments: dict[str, Any]) -> Any:
         checkpoint = opening.checkpoint
@@ -251,3 +263,40 @@ class InProcess(InProcessConnection):
         if not reading.finished:
             reading.finished = True
             self.engine.tokenizer_manager.abort_request(request["rid"])
+
+
+class Raw(RawApi):
+    """SGLang's own /v1/completions."""
+
+    owners = ("sglang",)
+
+    def hazard(self, settings: Mapping[str, Any], vocab_size: int) -> str | None:
+        bans_everything = "choice" in settings and settings.get("min_tokens")
+        return "min_tokens with a choice leaves SGLang no token" if bans_everything else None
+
+    def spell(self, settings: Fields) -> Fields:
+        fields = renamed(settings, include_stop_str_in_output="no_stop_trim")
+        return fields | {"return_token_ids": True}
+
+    def spell_constraint(self, name: str, value: Any) -> Fields:
+        name, value = choice_as_regex(name, value)
+        return renamed(
+            {name: json.dumps(value) if name == "json_schema" else value}, grammar="ebnf"
+        )
+
+
+UNAIDED = {
+    "top_k null": "Off, but a 400 on /v1/completions",
+    "top_k -1": "Off",
+    "top_k 0": "Refused, unless temperature is 0",
+    "greedy": "Temperature 0 becomes temperature 1 with top_k 1",
+    "filters": "Applies temperature, then each filter on the uncut distribution",
+    "logprobs": "After temperature, bias and grammar, before the filters",
+    "stop": "Up to 32. Within a token, list order wins",
+    "stop_token_ids": "Dropped under ignore_eos, and masked by a grammar",
+    "min_tokens": "Stop strings still end the request inside it",
+    "omitted": "Chat takes generation_config.json's values; 128 tokens, or 16 on completions",
+}
+ADAPTER = Adapter(
+    dialect=DIALECT, server=Server, in_process=InProcess, raw_api=Raw(), unaided=UNAIDED
+)

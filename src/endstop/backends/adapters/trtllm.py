@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from endstop.backends.outside import dialect as d
-from endstop.backends.outside.backend import OutsideBackend
+from endstop.backends.outside.adapter import Adapter, Fields, RawApi, choice_as_regex
 from endstop.backends.outside.connection import from_logprob_maps, with_extra
 from endstop.backends.outside.in_process import InProcessConnection
 from endstop.backends.outside.server_connection import Reading, ServerConnection
@@ -23,7 +23,7 @@ DIALECT = d.Dialect(
         **{name: d.native(name) for name in ("max_tokens", "temperature", "top_k", "top_p")},
         **{name: d.native(name) for name in ("min_p", "repetition_penalty", "logit_bias")},
         **{name: d.native(name) for name in ("stop_token_ids", "ignore_eos", "logprobs")},
-        # Its own bans end_id alone.
+        # TensorRT-LLM's min_tokens bans only end_id, not other stop ids.
         "min_tokens": d.emulated("a first leg bans the stop set by bias"),
         **{
             name: d.approximate(name, "it may count the prompt as well as the output")
@@ -32,6 +32,7 @@ DIALECT = d.Dialect(
         "seed": d.approximate("seed", "some versions use only the first seed in a batch"),
         "logprobs_mode": d.native("logprobs_mode"),
         "prompt_logprobs": d.refused("Endstop does not read them from it"),
+        "cache_salt": d.Entry(Support.NATIVE),
         **d.constraints(d.emulated("with a rule added for each stop id", "guided_decoding")),
     },
     top_k_off=0,
@@ -47,6 +48,7 @@ SERVER_DIALECT = DIALECT.changed(
     {
         "logprobs_mode": d.ON_THE_CLIENT["logprobs_mode"],
         "grammar": d.emulated("with a rule added for each stop id", "response_format"),
+        "cache_salt": d.approximate(None, "its /v1/completions has none", "run it in process"),
     },
     quirks=(
         d.Quirk(
@@ -64,11 +66,9 @@ SERVER_DIALECT = DIALECT.changed(
 _IDS_AS_SAMPLED = {"include_stop_str_in_output": True, "detokenize": False}
 
 
-def open_backend(opening: Opening) -> OutsideBackend:
-    return OutsideBackend("trtllm", opening, Server(opening) if opening.url else InProcess(opening))
-
-
 class Server(ServerConnection):
+    """`trtllm-serve`, by /v1/completions."""
+
     name = "trtllm"
     dialect = SERVER_DIALECT
     route = "/v1/completions"
@@ -97,6 +97,8 @@ class Server(ServerConnection):
 
 
 class InProcess(InProcessConnection):
+    """TensorRT-LLM's `LLM`, in this process."""
+
     name = "trtllm"
     dialect = DIALECT
 
@@ -137,7 +139,10 @@ class InProcess(InProcessConnection):
 
     async def run_here(self, leg: d.Leg) -> AsyncGenerator[Chunk, None]:
         result = self.engine.generate_async(
-            list(leg.prompt_token_ids), self._sampling_params(leg), streaming=leg.streamed
+            list(leg.prompt_token_ids),
+            self._sampling_params(leg),
+            streaming=leg.streamed,
+            **leg.salt_field(),
         )
         try:
             seen = 0
@@ -166,3 +171,29 @@ class InProcess(InProcessConnection):
             guided = self.require("tensorrt_llm.llmapi").GuidedDecodingParams
             fields["guided_decoding"] = guided(grammar=grammar)
         return self.require("tensorrt_llm").SamplingParams(**fields)
+
+
+class Raw(RawApi):
+    """TensorRT-LLM's own /v1/completions."""
+
+    def spell_constraint(self, name: str, value: Any) -> Fields:
+        name, value = choice_as_regex(name, value)
+        kind = {"regex": "regex", "grammar": "ebnf"}.get(name)
+        return {"response_format": {"type": kind or "json", kind or "schema": value}}
+
+
+UNAIDED = {
+    "top_k null": "Off, or greedy if temperature and top_p are null too; refused over HTTP",
+    "top_k -1": "Raises ValueError",
+    "top_k 0": "Off",
+    "greedy": "Greedy at temperature 0, top_k 1, top_p 0 or min_p 1",
+    "filters": "Top-k and top-p may be combined",
+    "logprobs": "Raw after bias and penalties, or processed in Python; 0 gives none over HTTP",
+    "stop": "One tokenization stops the engine. Any other cuts the text, and the ids run on",
+    "stop_token_ids": "Stripped from the ids, and dropped under ignore_eos",
+    "min_tokens": "Bans only end_id, not other stop ids",
+    "omitted": "Python: greedy and 32 tokens. HTTP: temperature 1 and the rest of the context",
+}
+ADAPTER = Adapter(
+    dialect=DIALECT, server=Server, in_process=InProcess, raw_api=Raw(), unaided=UNAIDED
+)

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from endstop.backends.outside import dialect as d
-from endstop.backends.outside.backend import OutsideBackend
+from endstop.backends.outside.adapter import Adapter, Fields, RawApi
 from endstop.backends.outside.connection import from_logprob_maps, likeliest, with_extra
 from endstop.backends.outside.in_process import InProcessConnection
 from endstop.backends.outside.openai_logprobs import read_named_logprobs, token_id_in
@@ -16,7 +16,7 @@ from endstop.backends.outside.server_connection import Reading, ServerConnection
 from endstop.backends.protocol import Opening
 from endstop.contract.errors import EngineError, RefusedError, SettingError
 from endstop.contract.sample import Chunk
-from endstop.contract.support import Support
+from endstop.contract.support import Support, Verdict
 from endstop.grammar.ebnf import names_tokens
 
 DIALECT = d.Dialect(
@@ -33,6 +33,7 @@ DIALECT = d.Dialect(
         "stop": d.emulated("sent if there are up to 4, and matched again on the ids", "stop"),
         "logprobs": d.native("logprobs"),
         "prompt_logprobs": d.native("prompt_logprobs"),
+        "cache_salt": d.Entry(Support.NATIVE),
         **d.constraints(d.native("structured_outputs")),
     },
     quirks=(
@@ -74,6 +75,7 @@ WITHOUT_TOKENIZER: dict[str, Any] = {
 _ENDSTOP_SERVER = DIALECT.changed(
     {
         **{name: d.native(name) for name in ("logprobs_mode", "temperature")},
+        "n": d.emulated("one request for each sample, whatever the server's default", "n"),
         "beam_width": d.refused("each sample is a request of its own", "use its OpenAI routes"),
     },
     quirks=(),
@@ -82,11 +84,7 @@ _ENDSTOP_SERVER = DIALECT.changed(
     logprob_stages=d.MODE_STAGES,
     picks_logprobs_mode=True,
 )
-TOKEN_ROUTE, COMPLETIONS_ROUTE = ROUTES = "/inference/v1/generate", "/v1/completions"
-
-
-def open_backend(opening: Opening) -> OutsideBackend:
-    return OutsideBackend("vllm", opening, Server(opening) if opening.url else InProcess(opening))
+TOKEN_ROUTE, COMPLETIONS_ROUTE = "/inference/v1/generate", "/v1/completions"
 
 
 def _sampling_params(dialect: d.Dialect, leg: d.Leg) -> dict[str, Any]:
@@ -107,9 +105,12 @@ def _with_max_logprobs(dialect: d.Dialect, most: int) -> d.Dialect:
 
 
 class Server(ServerConnection):
+    """`vllm serve`, by its token route if it has one, or else by /v1/completions."""
+
     name = "vllm"
     dialect = DIALECT
-    route = TOKEN_ROUTE
+    route, other_routes = TOKEN_ROUTE, (COMPLETIONS_ROUTE,)
+    loads_weights = True
 
     async def start(self) -> None:
         card = await self.find_model()
@@ -152,7 +153,7 @@ class Server(ServerConnection):
 
     def payload(self, leg: d.Leg) -> dict[str, Any]:
         fields = _sampling_params(self.dialect, leg)
-        request = {"model": self.model_name, "stream": leg.streamed}
+        request = {"model": self.model_name, "stream": leg.streamed, **leg.salt_field()}
         if self.route == TOKEN_ROUTE:
             fields = with_extra(fields, leg, self.dialect)
             return request | {"token_ids": leg.prompt_token_ids, "sampling_params": fields}
@@ -173,6 +174,8 @@ class Server(ServerConnection):
                     if top_count:
                         pairs = [(_token_id(top), top["logprob"]) for top in each["top_logprobs"]]
                         reading.top_logprobs.append(likeliest(pairs, top_count))
+            if choice.get("approximate"):
+                chunk.verdicts = _endstop_verdicts(choice)
             if choice.get("finish_reason"):
                 reading.finish(choice["finish_reason"])
                 extras = ("weight_versions", "routed_experts")
@@ -181,6 +184,13 @@ class Server(ServerConnection):
                 rows = (event.get("prompt_logprobs") or choice["prompt_logprobs"])[1:]
                 values = [{int(t): each["logprob"] for t, each in row.items()} for row in rows]
                 _add_prompt_logprobs(chunk, reading.leg, values, count)
+
+
+def _endstop_verdicts(choice: dict[str, Any]) -> list[Verdict]:
+    """What `endstop serve` says of its own backend."""
+    texts = "the Endstop server's own backend is inexact here", "follow the warning in its log"
+    actual = {"logprobs_mode": choice.get("logprobs_mode")}
+    return [Verdict(s, Support.APPROXIMATE, *texts, actual.get(s)) for s in choice["approximate"]]
 
 
 def _token_id(entry: dict[str, Any]) -> int:
@@ -195,8 +205,11 @@ def _add_prompt_logprobs(
 
 
 class InProcess(InProcessConnection):
+    """vLLM's `AsyncLLM`, in this process."""
+
     name = "vllm"
     dialect = DIALECT
+    loads_weights = True
 
     def start_engine(self, opening: Opening, arguments: dict[str, Any]) -> Any:
         checkpoint = opening.checkpoint
@@ -254,13 +267,15 @@ class InProcess(InProcessConnection):
             fields["structured_outputs"] = api.StructuredOutputsParams(**grammar)
         kind = api.RequestOutputKind.DELTA if leg.streamed else api.RequestOutputKind.FINAL_ONLY
         params = api.SamplingParams(**fields, output_kind=kind)
-        prompt = {"prompt_token_ids": leg.prompt_token_ids}
+        prompt = {"prompt_token_ids": list(leg.prompt_token_ids), **leg.salt_field()}
         # Closing its generator aborts the request.
         async with aclosing(self.engine.generate(prompt, params, uuid.uuid4().hex)) as results:
             async for result in results:
                 [output] = result.outputs
                 if output.finish_reason == "error":
-                    raise EngineError("vLLM ended the request with the finish reason 'error'.")
+                    raise EngineError(
+                        "vLLM ended the request with the finish reason 'error'. Check its log."
+                    )
                 token_ids = list(output.token_ids)
                 chunk = from_logprob_maps(token_ids, output.logprobs or (), leg.params.logprobs)
                 chunk.aborted = output.finish_reason == "abort"
@@ -271,3 +286,32 @@ class InProcess(InProcessConnection):
                     values = [{t: each.logprob for t, each in row.items()} for row in rows]
                     _add_prompt_logprobs(chunk, leg, values, count)
                 yield chunk
+
+
+class Raw(RawApi):
+    """vLLM's own /v1/completions."""
+
+    owners = ("vllm", "endstop")
+
+    def spell(self, settings: Fields) -> Fields:
+        return settings | {"return_token_ids": True}
+
+    def spell_constraint(self, name: str, value: Any) -> Fields:
+        return {"structured_outputs": {name.removesuffix("_schema"): value}}
+
+
+UNAIDED = {
+    "top_k null": "The checkpoint's value on OpenAI routes; an error elsewhere",
+    "top_k -1": "Off",
+    "top_k 0": "Off",
+    "greedy": "Greedy at temperature 0, where it refuses n above 1",
+    "filters": "Applies temperature, min-p, top-k, then top-p on what is left",
+    "logprobs": "Raw, or processed for the whole engine; at most 20",
+    "stop": "Up to 4. Misses a special token's text. Equal ends go by list order",
+    "stop_token_ids": "Up to 128, and kept under ignore_eos",
+    "min_tokens": "Bans EOS even under ignore_eos",
+    "omitted": "OpenAI routes take generation_config.json's values; 16 tokens on completions",
+}
+ADAPTER = Adapter(
+    dialect=DIALECT, server=Server, in_process=InProcess, raw_api=Raw(), unaided=UNAIDED
+)

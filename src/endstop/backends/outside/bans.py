@@ -8,9 +8,11 @@ from endstop.contract.errors import SamplingError
 
 
 class Bans:
+    """A sample's output so far, and which tokens may come next."""
+
     def __init__(self, job: Job, vocab_size: int) -> None:
         self.output = list(job.sample.output_token_ids)
-        self.rejected: list[int] = []  # the banned tokens that came for the next place
+        self.rejected: list[int] = []  # the banned tokens that came for the next position
         self._sample = job.sample
         self._vocab_size = vocab_size
         self._cursor = job.grammar.cursor(job.sample) if job.grammar else None
@@ -43,7 +45,7 @@ class Bans:
     def _advance(self, token: int) -> bool:
         if token in self._sample.banned_after(self.output):
             return False
-        if self._cursor is None or not 0 <= token < self._vocab_size:  # the record reports those
+        if self._cursor is None or not 0 <= token < self._vocab_size:  # the builder reports those
             return True
         if token in self._sample.ending_ids:
             return bool(self.allowed()[token])

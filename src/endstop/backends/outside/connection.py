@@ -16,6 +16,8 @@ NO_MASS = -9999.0  # what HTTP servers write for minus infinity
 
 
 class CommonOptions(BaseModel):
+    """The options of every outside engine; docs/backends.md explains them."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     max_concurrency: PositiveInt | None = None
@@ -32,6 +34,7 @@ class Connection(ABC):
     context_length: int | None = None  # the engine's, where it tells
     logprobs_mode: str | None = None  # the same
     concurrency = 1024
+    loads_weights = False
 
     async def start(self) -> None:  # noqa: B027
         """Find out the engine's features."""
@@ -45,6 +48,10 @@ class Connection(ABC):
     async def weight_version(self) -> str | None:
         """The version that the engine says it has, if it can tell."""
         return None
+
+    async def load_weights(self, folder: str, version: str) -> None:
+        """Load a folder and clear the prefix cache, if `loads_weights`."""
+        raise NotImplementedError
 
     async def tokenize(self, text: str) -> list[int] | None:
         """The engine's own ids for a text, if it can tell."""
@@ -66,7 +73,9 @@ def with_extra(fields: dict[str, Any], leg: Leg, dialect: Dialect) -> dict[str, 
         return fields
     ours = fields.keys() | {entry.field for entry in dialect.settings.values()}
     if restated := [name for name in extra if name in ours]:
-        raise SettingError(f"extra may not set {restated[0]!r}, which Endstop sends itself.")
+        raise SettingError(
+            f"extra may not set {restated[0]!r}, which Endstop sends itself. Drop it."
+        )
     return fields | extra
 
 

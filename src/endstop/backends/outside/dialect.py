@@ -1,12 +1,15 @@
 """A dialect states, as data, how one engine spells each setting and how far it honours it."""
 
+import hashlib
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
-from endstop.contract.params import SamplingParams
-from endstop.contract.support import Support
+from endstop.contract.model_input import ModelInput
+from endstop.contract.params import CONSTRAINTS, SETTINGS, Kind, SamplingParams, settings_of_kind
+from endstop.contract.support import Support, unsupported
 
 # The steps from the model's logits to the draw. A logprob mode is the set of those it reflects.
 Stages = frozenset[Literal["edits", "temperature", "filters"]]
@@ -20,6 +23,8 @@ RAW_AFTER_EDITS: Stages = frozenset({"edits"})
 
 @dataclass(frozen=True)
 class Entry:
+    """How an engine treats one setting."""
+
     support: Support
     field: str | None = None  # the engine's name for the setting, if it is ever sent
     note: str = ""
@@ -46,17 +51,13 @@ def refused(why: str, way_out: str = "leave it out, or use another backend") -> 
 
 def constraints(entry: Entry) -> dict[str, Entry]:
     """Every constraint is sent as EBNF, so that XGrammar on the client alone gives its meaning."""
-    return {"grammar": entry} | dict.fromkeys(
-        ("regex", "json_schema", "choice"),
-        entry if entry.support is Support.REFUSED else emulated("compiled to EBNF"),
-    )
+    return dict.fromkeys(CONSTRAINTS, emulated("compiled to EBNF")) | {"grammar": entry}
 
 
 ON_THE_CLIENT = {
     "greedy": emulated("spelled as the engine's greedy"),
     "n": emulated("one request for each sample, with hashed seeds"),
-    "include_stop_str_in_output": emulated("the text is made from the ids"),
-    "skip_special_tokens": emulated("the text is made from the ids"),
+    **dict.fromkeys(settings_of_kind(Kind.DISPLAY), emulated("the text is made from the ids")),
     "stop": emulated("matched on the ids' bytes, then the request is aborted"),
     "bad_words": emulated("banned by bias, or drawn again when one comes"),
     "beam_width": refused("its beam search is not the contract's", "use the local backend"),
@@ -81,14 +82,27 @@ class Quirk:
 class Leg:
     """One request to an engine. A sample takes one leg, or several where something is emulated."""
 
-    prompt_token_ids: list[int]
+    model_input: ModelInput
     params: SamplingParams  # just what the engine itself is to do
     streamed: bool = False
     allowed_token_ids: list[int] | None = None
 
+    @property
+    def prompt_token_ids(self) -> list[int]:
+        return self.model_input.token_ids
+
+    def salt_field(self) -> dict[str, str]:
+        """`cache_salt`, if there is one. One that vLLM would refuse is sent as its hash."""
+        salt = self.model_input.cache_salt
+        if salt and not re.fullmatch(r"[^@/\\\0]{1,128}", salt):
+            salt = hashlib.sha256(salt.encode()).hexdigest()
+        return {"cache_salt": salt} if salt else {}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
+    """One engine's settings and limits. A setting that it does not list is unsupported."""
+
     settings: Mapping[str, Entry]
     quirks: tuple[Quirk, ...] = ()
     top_k_off: int
@@ -114,6 +128,11 @@ class Dialect:
     logprob_stages: Mapping[str, Stages]
     picks_logprobs_mode: bool = False  # whether each request may choose among them
     greedy_is_a_filter: bool = False  # whether processed logprobs of greedy tokens are 0
+
+    def __post_init__(self) -> None:
+        unlisted = (unsupported(name) for name in SETTINGS if name not in self.settings)
+        defaults = {v.setting: Entry(v.support, None, v.reason, v.way_out) for v in unlisted}
+        object.__setattr__(self, "settings", {**self.settings, **defaults})
 
     def has(self, setting: str) -> bool:
         return self.settings[setting].field is not None

@@ -1,39 +1,56 @@
-"""A pooled HTTP client that speaks JSON and server-sent events, and raises typed errors."""
+"""JSON and server-sent events over aiohttp, with typed errors."""
 
 import asyncio
 import json
-import os
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
+import aiohttp
 import msgspec
 
-from endstop.backends.outside.http_socket import HttpSocket
-from endstop.backends.outside.origin import Origin
+from endstop.backends.outside.http_options import HttpOptions, parse_url
 from endstop.contract.errors import EngineError, EngineUnavailableError, SettingError
+from endstop.files.descriptors import raise_open_file_limit
 
-_FAREWELL_SECONDS = 2
+_CONNECT_SECONDS, _BACKGROUND_SECONDS = 10, 2
+_IDLE_SECONDS = 4  # under uvicorn's 5, so that a pooled connection is not closed as we use it
 _LONGEST_MESSAGE = 1000
+_SHORTEST_SECRET = 6  # masking a header value such as "1" would garble messages
+_HEADERS = {
+    "user-agent": "endstop",
+    "accept-encoding": "identity",
+    "content-type": "application/json",
+}
 _HINTS = {401: " (Give api_key, or set ENDSTOP_API_KEY.)", 404: " (Is that the right backend?)"}
+
+_Sessions = AsyncGenerator[aiohttp.ClientSession, None]
 
 
 class HttpClient:
-    def __init__(self, engine: str, url: str, api_key: str | None, timeout: float) -> None:
-        api_key = (api_key or os.environ.get("ENDSTOP_API_KEY", "")).strip()
-        self.has_api_key = bool(api_key)
-        self._origin = Origin(url, api_key)
-        self.url = self._origin.url
-        self._name = f"{engine} at {self.url}"
-        self._api_key = api_key
-        self._timeout = timeout
-        self._farewells: set[asyncio.Task[None]] = set()
+    """A pool of connections to one server. It follows no redirect, and shows no secret."""
+
+    def __init__(self, engine: str, url: str, options: HttpOptions) -> None:
+        base = parse_url("url", url)
+        if base.user or base.password or base.query:
+            raise SettingError("url may not hold credentials or a query. Give api_key instead.")
+        self.url = str(base.with_fragment(None)).rstrip("/").removesuffix("/v1")
+        self.headers, self.proxy = options.request_headers(), options.proxy_for(base)
+        self._name, self._timeout = f"{engine} at {self.url}", options.timeout
+        self._tls = options.tls_context()
+        self._sessions: dict[asyncio.AbstractEventLoop, _Sessions] = {}
+        self._background: set[asyncio.Task[None]] = set()
+        # For the health check: when the server last sent anything, and all that waits for it.
+        self._last_heard = 0.0
+        self._awaiting_head: set[asyncio.Timeout] = set()
+        self._awaiting_body: set[aiohttp.StreamReader] = set()
+        raise_open_file_limit()
 
     async def json(self, route: str, body: Any = None) -> Any:
         """GET, or POST if there is a body."""
-        async with self._reply(route, body) as socket:
-            data = await socket.read_body()
+        async with self._reply(route, body) as content:
+            data = await content.read()
         return self._checked(self._decode(data)) if data.strip() else None
 
     async def optional(self, route: str, body: Any = None) -> Any:
@@ -47,14 +64,12 @@ class HttpClient:
 
     async def events(self, route: str, body: Any) -> AsyncGenerator[Iterator[Any], None]:
         """Yield the events of each network read. Closing the generator drops the connection."""
-        async with self._reply(route, body) as socket:
+        async with self._reply(route, body) as content:
             pending = b""
-            while (data := socket.take()) is not None:
-                if data:
-                    *lines, pending = (pending + data).split(b"\n")
-                    yield self._events_in(lines)
-                else:
-                    await socket.arrival()
+            while data := await content.readany():
+                self._last_heard = time.monotonic()
+                *lines, pending = (pending + data).split(b"\n")
+                yield self._events_in(lines)
 
     def _events_in(self, lines: list[bytes]) -> Iterator[Any]:
         """One at a time: a list of thousands would set off the garbage collector."""
@@ -77,70 +92,117 @@ class HttpClient:
     async def check_health(self, seconds: float) -> None:
         """Any answer will do. If the server gives none to anyone, fail all that waits on it."""
         asked = time.monotonic()
-        with self._typed_errors():
-            try:
-                socket = await self._origin.send("/v1/models", None, seconds)
-                try:
-                    await socket.read_body()
-                finally:
-                    self._origin.release(socket)
-            except TimeoutError:
-                if not self._origin.has_answered_since(asked):
-                    self._origin.drop_connections(TimeoutError())
-                    raise
+        try:
+            await asyncio.wait_for(self.json("/v1/models"), seconds)
+        except EngineError:
+            if self._last_heard < asked:
+                raise
+        except TimeoutError:
+            if self._last_heard < asked:
+                for deadline in self._awaiting_head:
+                    if not deadline.expired():
+                        deadline.reschedule(0)
+                for content in self._awaiting_body:
+                    content.set_exception(TimeoutError())
+                raise self._timed_out() from None
 
     def post_later(self, route: str, body: Any) -> None:
-        """Send a farewell, such as an abort, whose failure does not matter."""
+        """Send a request, such as an abort, whose failure does not matter."""
 
         async def post() -> None:
             with suppress(EngineError, TimeoutError):
-                await asyncio.wait_for(self.json(route, body), _FAREWELL_SECONDS)
+                await asyncio.wait_for(self.json(route, body), _BACKGROUND_SECONDS)
 
         task = asyncio.create_task(post())
-        self._farewells.add(task)
-        task.add_done_callback(self._farewells.discard)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
 
     def unavailable(self, what: str) -> EngineUnavailableError:
         return EngineUnavailableError(self._safe(f"{self._name} {what}"))
 
     async def close(self) -> None:
-        if pending := [task for task in self._farewells if not task.get_loop().is_closed()]:
+        if pending := [task for task in self._background if not task.get_loop().is_closed()]:
             await asyncio.wait(pending)
-        self._origin.drop_connections(OSError("the client was closed"))
+        if sessions := self._sessions.pop(asyncio.get_running_loop(), None):
+            await sessions.aclose()
+
+    async def _session(self) -> aiohttp.ClientSession:
+        """A session serves one event loop, and an LLM may outlive an `asyncio.run`."""
+        if (loop := asyncio.get_running_loop()) not in self._sessions:
+            self._sessions = {k: v for k, v in self._sessions.items() if not k.is_closed()}
+            self._sessions[loop] = self._open_session()
+        return await anext(self._sessions[loop])
+
+    async def _open_session(self) -> _Sessions:
+        """A generator, since asyncio closes those when their loop ends or they are dropped."""
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, ssl=self._tls, keepalive_timeout=_IDLE_SECONDS),
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=self._timeout),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        ) as session:
+            while True:
+                yield session
+
+    async def _send(self, route: str, data: bytes | None) -> aiohttp.ClientResponse:
+        session, method = await self._session(), "GET" if data is None else "POST"
+        # As request headers, not the session's, which aiohttp would also send to a proxy.
+        options: dict[str, Any] = {"headers": _HEADERS | self.headers, "proxy": self.proxy}
+        async with asyncio.timeout(self._timeout) as deadline:
+            self._awaiting_head.add(deadline)
+            try:
+                return await session.request(
+                    method, self.url + route, data=data, allow_redirects=False, **options
+                )
+            finally:
+                self._awaiting_head.discard(deadline)
 
     @asynccontextmanager
-    async def _reply(self, route: str, body: Any) -> AsyncIterator[HttpSocket]:
-        """The socket of a request that succeeded, with the body still to read."""
+    async def _reply(self, route: str, body: Any) -> AsyncIterator[aiohttp.StreamReader]:
+        """The body of a request that succeeded. Leaving before its end drops the connection."""
         try:
             data = None if body is None else msgspec.json.encode(body)
         except TypeError as error:
             raise SettingError(f"extra is not JSON: {error}.") from None
-        with self._typed_errors():
-            socket = await self._origin.send(route, data, self._timeout)
-            try:
-                if socket.status >= 300:
-                    raise await self._refusal(socket)
-                yield socket
-            finally:
-                self._origin.release(socket)
-
-    @contextmanager
-    def _typed_errors(self) -> Iterator[None]:
         try:
-            yield
+            response = None
+            with suppress(aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
+                response = await self._send(route, data)
+            if response is None or response.status == 408:
+                # The server had just closed a pooled connection, as llama.cpp does after a stream.
+                response = await self._send(route, data)
+            self._last_heard = time.monotonic()
+            self._awaiting_body.add(response.content)
+            try:
+                if response.status >= 300:
+                    raise await self._refusal(response)
+                yield response.content
+            finally:
+                self._awaiting_body.discard(response.content)
+                response.release()
         except TimeoutError:
-            raise self.unavailable("did not answer in time.") from None
-        except OSError as error:
-            raise self.unavailable(f"cannot be reached: {error}") from None
+            raise self._timed_out() from None
+        except aiohttp.ClientHttpProxyError as error:  # its own text has the proxy's password
+            raise self.unavailable(
+                f"cannot be reached: the proxy answered {error.status}."
+            ) from None
+        except aiohttp.ClientResponseError:
+            raise self.unavailable("cannot be reached: its reply is not HTTP. Check url.") from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise self.unavailable(
+                f"cannot be reached: {error}. Check url and the server."
+            ) from None
 
-    async def _refusal(self, socket: HttpSocket) -> EngineError:
-        text = (await socket.read_body()).decode(errors="replace")
+    def _timed_out(self) -> EngineUnavailableError:
+        return self.unavailable("did not answer in time. Check its log, or raise timeout.")
+
+    async def _refusal(self, response: aiohttp.ClientResponse) -> EngineError:
+        text = (await response.content.read()).decode(errors="replace")
         with suppress(ValueError):
             text = _message_in(json.loads(text)) or text
-        failure = self._error(socket.status, text)
+        failure = self._error(response.status, text)
         if isinstance(failure, EngineUnavailableError):
             with suppress(ValueError):
-                failure.retry_after = float(socket.headers.get(b"retry-after", b""))
+                failure.retry_after = float(response.headers.get("retry-after", ""))
         return failure
 
     def _checked(self, reply: Any) -> Any:
@@ -152,8 +214,8 @@ class HttpClient:
         return reply
 
     def _error(self, status: int, message: str) -> EngineError:
-        passing = status in (408, 429) or (status >= 500 and status != 501)
-        kind = EngineUnavailableError if passing else EngineError
+        transient = status in (408, 429) or (status >= 500 and status != 501)
+        kind = EngineUnavailableError if transient else EngineError
         error = kind(
             self._safe(f"{self._name} answered {status}: {message.strip()}")
             + _HINTS.get(status, "")
@@ -162,7 +224,9 @@ class HttpClient:
         return error
 
     def _safe(self, message: str) -> str:
-        message = message.replace(self._api_key, "[API key]") if self._api_key else message
+        for name, value in self.headers.items():
+            if name == "authorization" or len(value) >= _SHORTEST_SECRET:
+                message = message.replace(value.removeprefix("Bearer "), f"[{name}]")
         return message[:_LONGEST_MESSAGE]
 
 

@@ -2,15 +2,17 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from endstop.backends.outside.bans import Bans
 from endstop.backends.outside.dialect import Dialect, Leg
+from endstop.backends.outside.logprob_modes import mode_to_ask_for
 from endstop.backends.protocol import Job
 from endstop.contract.limits import MAX_LOGIT_BIAS
-from endstop.contract.seeds import resume_seed
+from endstop.contract.params import CONSTRAINTS
 from endstop.grammar.ebnf import one_token_of
 
 _MAX_LISTED_IDS = 1024  # vLLM's limit on a bias or an allow-list
@@ -19,6 +21,8 @@ _FIRST_LEG_TOKENS = 16
 
 
 class LegPlanner:
+    """Splits the settings between what the engine does and what the client emulates."""
+
     def __init__(self, dialect: Dialect, job: Job, always_stream: bool = False) -> None:
         sample, params = job.sample, job.sample.params
         self._dialect, self._sample, self._params = dialect, sample, params
@@ -47,7 +51,7 @@ class LegPlanner:
             and not (self._sends_min_tokens or job.grammar)
         )
 
-        # The settings that are upheld by throwing a banned token away and drawing again.
+        # The settings that are upheld by rejection sampling: a banned token is drawn again.
         self.redrawn: list[str] = []
         if needs_min_tokens and not (self._sends_min_tokens or self._biases_stop_set):
             self.redrawn.append("min_tokens")
@@ -59,27 +63,27 @@ class LegPlanner:
         if params.constraint and self._grammar is None:
             self.redrawn.append(params.constraint)
 
-    def next_leg(self, bans: Bans) -> Leg:
-        """The leg after `bans.output`. After a token was thrown away, it is one token long."""
+    def leg(self, bans: Bans, seed: int | None) -> Leg:
+        """The leg after `bans.output`. After a rejected token, it is one token long."""
         sample, params, dialect = self._sample, self._params, self._dialect
         done, redraws = len(bans.output), len(bans.rejected)
         first = not done and not redraws
         still_banned = params.min_tokens - done
         bias = dict(params.logit_bias or {})
         asked: dict[str, Any] = {
-            **dict.fromkeys(("regex", "json_schema", "choice", "prompt_logprobs")),
+            **dict.fromkeys((*CONSTRAINTS, "prompt_logprobs", "cache_salt")),
             "max_tokens": sample.max_tokens - done,
             "min_tokens": max(0, still_banned) if self._sends_min_tokens else 0,
             "stop_token_ids": tuple(sorted(sample.ending_ids)[: dialect.max_stop_ids]),
             "ignore_eos": params.ignore_eos and not params.constraint,
             "grammar": self._grammar if first else None,
             "bad_words": params.bad_words if self._sends_bad_words else (),
-            "seed": params.seed if params.temperature else None,
+            "seed": seed if params.temperature else None,
         }
-        if asked["seed"] is not None and not first:
-            asked["seed"] = resume_seed(resume_seed(asked["seed"], done), redraws)
+        if dialect.picks_logprobs_mode:
+            asked["logprobs_mode"] = mode_to_ask_for(dialect, sample)
         if params.constraint and asked["grammar"] is None:
-            asked["min_tokens"] = 0  # a spent grammar must be free to end
+            asked["min_tokens"] = 0  # a grammar that allows no more must be free to end
 
         if done and self.keeps_penalty_counts:
             # The engine would start counting anew, so each token's penalties go as a bias.
@@ -106,8 +110,10 @@ class LegPlanner:
         asked["min_tokens"] = min(asked["min_tokens"], asked["max_tokens"])
         asked |= {"stop": () if watched else params.stop, "logit_bias": bias or None}
         streamed = watched and not dialect.max_leg_tokens and asked["max_tokens"] > 1
-        prompt = [*sample.prompt_token_ids, *bans.output]
-        return Leg(prompt, params.model_copy(update=asked), streamed, allowed)
+        model_input = sample.model_input
+        if done:
+            model_input = replace(model_input, token_ids=model_input.token_ids + bans.output)
+        return Leg(model_input, params.model_copy(update=asked), streamed, allowed)
 
     def _may_overrun(self, first: bool, asked: dict[str, Any]) -> bool:
         """Whether the engine, left alone, could run on past an end or a banned token."""

@@ -12,6 +12,7 @@ from endstop.backends.outside.connection import Connection
 from endstop.backends.outside.dialect import Leg
 from endstop.checkpoint import Checkpoint
 from endstop.contract.errors import EngineError, EngineUnavailableError
+from endstop.contract.model_input import ModelInput
 from endstop.contract.params import SamplingParams
 from endstop.contract.sample import Chunk
 
@@ -27,7 +28,9 @@ async def run_whole(connection: Connection, leg: Leg) -> Chunk:
         async for chunk in chunks:
             if chunk.token_ids:
                 return chunk
-    raise EngineUnavailableError("The engine ended a request without giving a token.")
+    raise EngineUnavailableError(
+        "The engine ended a request without giving a token. Check its log."
+    )
 
 
 async def check_tokenizer(connection: Connection, checkpoint: Checkpoint) -> None:
@@ -50,7 +53,7 @@ async def logprobs_mode(connection: Connection, checkpoint: Checkpoint) -> str |
 
     async def top_three(**settings: float) -> list[float]:
         params = SamplingParams(max_tokens=1, logprobs=3, **settings)
-        chunk = await run_whole(connection, Leg(checkpoint.encode(_TEXT), params))
+        chunk = await run_whole(connection, Leg(ModelInput(checkpoint.encode(_TEXT)), params))
         return list((chunk.top_logprobs or [{}])[0].values())
 
     try:
@@ -96,9 +99,13 @@ async def best_allowed(
             if chunk.token_ids[0] not in known:
                 break
         else:
-            raise EngineError("The engine does not honour top_k, so no runner-up can be found.")
+            raise EngineError(
+                "The engine does not honour top_k, so no next best can be found. Drop the ban."
+            )
         if allowed[chunk.token_ids[0]]:
             yield chunk
             return
         known.add(chunk.token_ids[0])
-    raise EngineError(f"The engine's {_MOST_RANKS} likeliest tokens are all banned.")
+    raise EngineError(
+        f"The engine's {_MOST_RANKS} likeliest tokens are all banned. Use another backend."
+    )

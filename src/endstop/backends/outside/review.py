@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from endstop.backends.outside.dialect import MODE_STAGES, Dialect, Stages
+from endstop.backends.outside.dialect import MODE_STAGES, Dialect
 from endstop.backends.outside.leg_planner import LegPlanner
+from endstop.backends.outside.logprob_modes import difference
 from endstop.backends.protocol import Job
-from endstop.contract.layers import FILTERS, PENALTIES, is_neutral
-from endstop.contract.params import SamplingParams
+from endstop.contract.layers import is_in_use, is_neutral
+from endstop.contract.params import FILTERS, FIRST_RELEASE_SETTINGS, Kind, SamplingParams
 from endstop.contract.sample import Sample
 from endstop.contract.support import Support, Verdict
 
@@ -24,11 +25,6 @@ def review(dialect: Dialect, job: Job, engine_mode: str | None) -> Iterator[Verd
         yield from _review_logprobs(dialect, planner, job.sample, engine_mode)
 
 
-def mode_to_ask_for(dialect: Dialect, sample: Sample) -> str:
-    """Of an engine's modes, the one nearest to the request's."""
-    return min(dialect.logprob_stages, key=lambda mode: len(_difference(dialect, sample, mode)))
-
-
 def _review_values(dialect: Dialect, params: SamplingParams) -> Iterator[Verdict]:
     for name, value in params.given().items():
         entry = dialect.settings[name]
@@ -37,7 +33,7 @@ def _review_values(dialect: Dialect, params: SamplingParams) -> Iterator[Verdict
         if isinstance(value, int | float) and not entry.low <= value <= entry.high:
             reason = f"it takes values from {entry.low:g} to {entry.high:g}, not {value:g}"
             yield Verdict(name, Support.REFUSED, reason, "stay in that range")
-        elif entry.support is not Support.NATIVE:
+        elif entry.support is not Support.NATIVE or name not in FIRST_RELEASE_SETTINGS:
             yield Verdict(name, entry.support, entry.note, entry.way_out)
 
 
@@ -45,11 +41,11 @@ def _review_emulation(dialect: Dialect, planner: LegPlanner, sample: Sample) -> 
     params = sample.params
     for name in planner.redrawn if params.temperature else ():
         if dialect.allows_by == "nothing":
-            reason = "it cannot ban tokens, so one that keeps coming gives way to the next best"
+            reason = "it cannot ban tokens, so the next best replaces one that keeps coming"
             yield Verdict(name, Support.APPROXIMATE, reason, "use greedy, or another backend")
-        elif _has_filters(params):
+        elif is_in_use(params, Kind.FILTER):
             reason = "the ban is applied after its filters, not before"
-            yield Verdict(name, Support.APPROXIMATE, reason, "turn off top_k, top_p and min_p")
+            yield Verdict(name, Support.APPROXIMATE, reason, f"turn off {', '.join(FILTERS)}")
     if planner.keeps_penalty_counts and (sample.output_token_ids or planner.redrawn):
         name = "presence_penalty" if params.presence_penalty else "frequency_penalty"
         reason = "it cannot restore the output's counts in the middle of a sample"
@@ -62,12 +58,15 @@ def _review_emulation(dialect: Dialect, planner: LegPlanner, sample: Sample) -> 
 def _review_logprobs(
     dialect: Dialect, planner: LegPlanner, sample: Sample, engine_mode: str | None
 ) -> Iterator[Verdict]:
-    params = sample.params
+    params, actual = sample.params, None
     if engine_mode is None:
         reason, way_out = "its mode could not be found out", "state it as engine_logprobs_mode"
-    elif difference := _difference(dialect, sample, engine_mode):
-        reason = f"its {engine_mode} logprobs differ in the {' and the '.join(sorted(difference))}"
-        way_out = f"change the engine's mode, or ask for {engine_mode} logprobs"
+    elif stages := difference(dialect, sample, engine_mode):
+        reason = f"its {engine_mode} logprobs differ in the {' and the '.join(sorted(stages))}"
+        actual, way_out = (
+            engine_mode,
+            f"change the engine's mode, or ask for {engine_mode} logprobs",
+        )
         if dialect.logprob_stages[engine_mode] != MODE_STAGES[engine_mode]:
             way_out = "change the engine's mode, or use no bias, penalties or bans"
     elif planner.redrawn and (params.logprobs_mode != "raw" or dialect.logprob_stages[engine_mode]):
@@ -75,25 +74,4 @@ def _review_logprobs(
         way_out = f"leave out {planner.redrawn[0]}"
     else:
         return
-    yield Verdict("logprobs_mode", Support.APPROXIMATE, reason, way_out)
-
-
-def _difference(dialect: Dialect, sample: Sample, engine_mode: str) -> Stages:
-    """The stages that change this request's distribution and are in one mode but not the other."""
-    params, given = sample.params, dialect.logprob_stages[engine_mode]
-    edits = ("logit_bias", "bad_words", *PENALTIES)
-    active = {
-        "edits": any(not is_neutral(name, getattr(params, name)) for name in edits)
-        or params.constraint
-        or (params.min_tokens and sample.stop_set),
-        "temperature": params.temperature not in (0, 1),
-        "filters": _has_filters(params),
-    }
-    difference = {stage for stage in given ^ MODE_STAGES[params.logprobs_mode] if active[stage]}
-    if params.temperature == 0 and dialect.greedy_is_a_filter and "filters" in given:
-        difference.add("filters")
-    return frozenset(difference)
-
-
-def _has_filters(params: SamplingParams) -> bool:
-    return any(not is_neutral(name, getattr(params, name)) for name in FILTERS)
+    yield Verdict("logprobs_mode", Support.APPROXIMATE, reason, way_out, actual)

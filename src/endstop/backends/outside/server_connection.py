@@ -5,21 +5,22 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from typing import Any
 
-from pydantic import PositiveFloat, SecretStr
+from pydantic import PositiveFloat
 
 from endstop.backends.options import parse_options
 from endstop.backends.outside.connection import CommonOptions, Connection
 from endstop.backends.outside.dialect import Leg
 from endstop.backends.outside.http_client import HttpClient
+from endstop.backends.outside.http_options import HttpOptions
 from endstop.backends.protocol import Opening
 from endstop.contract.completion import TopLogprobs
 from endstop.contract.errors import EngineError, EngineUnavailableError, SettingError
 from endstop.contract.sample import Chunk
 
 
-class ServerOptions(CommonOptions):
-    api_key: SecretStr | None = None
-    timeout: PositiveFloat = 3600  # of silence; a reply that is not streamed is silent to its end
+class ServerOptions(CommonOptions, HttpOptions):
+    """The options of an engine that is reached over HTTP."""
+
     health_timeout: PositiveFloat = 60
     served_model_name: str | None = None
 
@@ -46,14 +47,19 @@ class Reading:
 
     def finish(self, reason: str | None) -> None:
         if reason == "error":
-            raise EngineError("The engine ended the request with the finish reason 'error'.")
+            raise EngineError(
+                "The engine ended the request with the finish reason 'error'. Check its log."
+            )
         self.finished |= reason is not None
         self.chunk.aborted |= reason in ("abort", "cancelled", "timeout")
 
 
 class ServerConnection(Connection):
+    """Sends a leg to `route`, and reads the reply or its stream of events."""
+
     name: str
     route: str
+    other_routes: tuple[str, ...] = ()  # that `start` may choose instead
     options: ServerOptions
 
     def __init__(self, opening: Opening) -> None:
@@ -61,9 +67,7 @@ class ServerConnection(Connection):
             raise SettingError(f"The {self.name} backend needs the url of its server.")
         self.checkpoint = opening.checkpoint
         self.options = parse_options(ServerOptions, self.name, opening.options)
-        secret = self.options.api_key
-        key = secret.get_secret_value() if secret else None
-        self.http = HttpClient(self.name, opening.url, key, self.options.timeout)
+        self.http = HttpClient(self.name, opening.url, self.options)
         self.model_name = self.options.served_model_name or self.checkpoint.model
 
     @abstractmethod
@@ -83,7 +87,7 @@ class ServerConnection(Connection):
         """Settle `model_name` from /v1/models, and return that model's card."""
         cards = {card["id"]: card for card in (await self.http.json("/v1/models"))["data"]}
         if not cards:
-            raise self.http.unavailable("serves no model yet.")
+            raise self.http.unavailable("serves no model yet. Wait for it to load one.")
         bases = [name for name, card in cards.items() if not card.get("parent")]  # not LoRAs
         if self.model_name not in cards:
             roots = {cards[name].get("root") or name for name in bases}
@@ -111,7 +115,9 @@ class ServerConnection(Connection):
                         if reading.chunk.token_ids:
                             yield reading.take()
                     if not reading.finished:
-                        raise self.http.unavailable("closed a stream before its end.")
+                        raise self.http.unavailable(
+                            "closed a stream before its end. Check its log."
+                        )
                     with suppress(EngineUnavailableError):
                         async for _ in reads:  # a reply read to its end frees its connection
                             pass

@@ -2,29 +2,27 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Iterable, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 
-from endstop.backends.outside.backend import pause_or_raise
+from endstop.backends.continuation import Lease, LeasingBackend, Retries, lease_from
 from endstop.backends.pool.replica import Replica, Update
 from endstop.backends.pool.routing import Router
 from endstop.backends.protocol import Backend, Job, Weights
 from endstop.contract.errors import EndstopError, EngineUnavailableError
-from endstop.contract.sample import Chunk
-from endstop.contract.support import Verdict
 
 _log = logging.getLogger("endstop")
 
 
-class Pool:
-    """The replicas must serve one model alike, and leave the retrying to the pool."""
+class Pool(LeasingBackend):
+    """Several servers of one model as one backend. Each lease goes to a replica that is up."""
 
     replays_seeds = False
 
     def __init__(self, backends: Sequence[Backend], max_retries: int) -> None:
         self.name = backends[0].name
         self._replicas = list(map(Replica, backends))
-        self._max_retries = max_retries
+        self.retries = Retries(max_retries, spare_replicas=len(backends) - 1)
         self._router = Router()
         self._update: Update | None = None
 
@@ -42,33 +40,16 @@ class Pool:
         for replica in self._replicas:
             await replica.close()
 
-    async def review(self, job: Job) -> Iterable[Verdict]:
-        failures = 0
-        while True:
-            replica = None
-            try:
-                replica = await self._route(job)
-                with replica.in_use() as backend:
-                    return await backend.review(job)
-            except EngineUnavailableError as error:
-                await self._after_failure(replica, error, failures := failures + 1)
-
-    async def generate(self, job: Job) -> AsyncGenerator[Chunk, None]:
-        failures = 0
-        while True:
-            replica, has_tokens = None, False
-            try:
-                replica = await self._route(job)
-                with replica.in_use() as backend:
-                    async with aclosing(backend.generate(job)) as chunks:
-                        async for chunk in chunks:
-                            has_tokens = has_tokens or bool(chunk.token_ids)
-                            yield chunk
-                return
-            except EngineUnavailableError as error:
-                await self._after_failure(replica, error, failures := failures + 1)
-                if has_tokens:
-                    return  # the driver resumes from there, and is routed anew
+    @asynccontextmanager
+    async def lease(self, job: Job) -> AsyncIterator[Lease]:
+        replica = self._router.choose(job.sample.model_input, await self._up())
+        try:
+            with replica.in_use() as backend:
+                async with lease_from(backend, job) as lease:
+                    yield lease
+        except EngineUnavailableError as error:
+            replica.note_failure(error)
+            raise
 
     async def update_weights(self, weights: Weights, version: str) -> None:
         """A replica that is down gets them before it serves again."""
@@ -82,9 +63,6 @@ class Pool:
         for replica in self._replicas:
             if replica.is_up and replica.update is not update:
                 replica.leave_out(errors.get(replica) or "it missed a weight update")
-
-    async def _route(self, job: Job) -> Replica:
-        return self._router.choose(job.sample.prompt_token_ids, await self._up())
 
     async def _up(self) -> list[Replica]:
         """Tries those that are down again, and waits for that if none is up."""
@@ -102,15 +80,6 @@ class Pool:
                 )
             _, revivals = await asyncio.wait(revivals, return_when=asyncio.FIRST_COMPLETED)
         return up
-
-    async def _after_failure(
-        self, replica: Replica | None, error: EngineUnavailableError, failures: int
-    ) -> None:
-        if replica:
-            replica.note_failure(error)
-        others = len(self._replicas) - 1
-        if failures > others:
-            await pause_or_raise(error, failures - others, self._max_retries)
 
     async def _try_to_revive(self, replica: Replica) -> None:
         try:

@@ -17,11 +17,15 @@ SECONDS_BETWEEN_CHECKS = 2.0
 
 @dataclass(frozen=True, eq=False)
 class Update:
+    """One weight update, which every replica must take."""
+
     weights: Weights
     version: str
 
 
 class Replica:
+    """One server of a pool, with its load and its health."""
+
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.is_up = False

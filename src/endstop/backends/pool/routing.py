@@ -1,53 +1,54 @@
 """Which replica gets a prompt."""
 
-import hashlib
 import time
-from array import array
-from collections import Counter, OrderedDict
+from collections import OrderedDict
+from itertools import islice
 
 from endstop.backends.pool.replica import Replica
+from endstop.contract.model_input import PAGE_TOKENS, ModelInput
 
-_REMEMBERED_PROMPTS = 1 << 16
+_REMEMBERED_KEYS = 1 << 17  # two for each prompt
+_PAGES_SEARCHED = 8  # bounds the cost where many prompts share all but their last tokens
 _TOLERATED_LEAD = 32  # in samples, beyond twice the lightest load
-
-_Key = tuple[int, bytes]  # a prompt's length and hash
 
 
 class Router:
-    """Remembers where prompts went. A later turn begins with an earlier turn's prompt."""
+    """Sends a prompt to the replica that has its prefix cached, or else to the least loaded."""
 
     def __init__(self) -> None:
-        self._homes: OrderedDict[_Key, Replica] = OrderedDict()
-        self._lengths: Counter[int] = Counter()
+        # By cache key: where each prompt went. A prompt's full pages are a key too, with no
+        # replica, which tells a longer prompt in what page to look for its earlier turn.
+        self._homes: OrderedDict[bytes, Replica | None] = OrderedDict()
 
-    def choose(self, prompt: list[int], up: list[Replica]) -> Replica:
+    def choose(self, prompt: ModelInput, up: list[Replica]) -> Replica:
         sound = [each for each in up if not each.has_just_failed]
         sound = sound or [min(up, key=lambda replica: replica.last_failed)]
         lightest = min(sound, key=lambda replica: (replica.load, replica.last_given))
-        [key] = _keys(prompt, [len(prompt)])
+        key, full_pages = prompt.cache_key(), prompt.page_keys[-1]
         home = self._homes.get(key)
         if home is None:
-            prefixes = _keys(prompt, sorted(each for each in self._lengths if each < len(prompt)))
-            home = next(filter(None, map(self._homes.get, reversed(prefixes))), None)
+            home = self._home_of_earlier_turn(prompt)
             # A preamble that was once sent alone must not draw every prompt to one replica.
             if home and home.load > 2 * lightest.load + _TOLERATED_LEAD:
                 home = None
         if home is None or home not in sound:
             home, lightest.last_given = lightest, time.monotonic()
+        self._remember(full_pages, self._homes.get(full_pages))
         self._remember(key, home)
         return home
 
-    def _remember(self, key: _Key, home: Replica) -> None:
-        self._lengths[key[0]] += self._homes.pop(key, None) is None
+    def _home_of_earlier_turn(self, prompt: ModelInput) -> Replica | None:
+        """The replica of the longest remembered prompt that this one begins with."""
+        keys = prompt.page_keys
+        marked = (page for page in reversed(range(len(keys))) if keys[page] in self._homes)
+        for start in (page * PAGE_TOKENS for page in islice(marked, _PAGES_SEARCHED)):
+            for length in reversed(range(start, min(start + PAGE_TOKENS, len(prompt.token_ids)))):
+                if home := self._homes.get(prompt.cache_key(length)):
+                    return home
+        return None
+
+    def _remember(self, key: bytes, home: Replica | None) -> None:
         self._homes[key] = home
-        if len(self._homes) > _REMEMBERED_PROMPTS:
-            self._lengths[self._homes.popitem(last=False)[0][0]] -= 1
-
-
-def _keys(prompt: list[int], lengths: list[int]) -> list[_Key]:
-    """Of the prefixes of these lengths, which rise."""
-    packed, digest, done, keys = array("i", prompt), hashlib.blake2b(digest_size=8), 0, []
-    for length in lengths:
-        digest.update(packed[done:length])
-        keys.append((done := length, digest.digest()))
-    return keys
+        self._homes.move_to_end(key)
+        if len(self._homes) > _REMEMBERED_KEYS:
+            self._homes.popitem(last=False)

@@ -1,0 +1,138 @@
+"""The one loop that decides whether to ask an engine again, where, and with what seed.
+
+A *leg* is one request to an engine. A sample takes more than one when the engine stops short of
+the contract's end, when a banned token must be drawn again, or when a connection or a replica is
+lost. A *lease* is a sample's turn on one engine, and lasts until that engine fails it.
+"""
+
+import asyncio
+import logging
+import random
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
+from dataclasses import dataclass, replace
+
+from endstop.backends.protocol import Backend, Job
+from endstop.contract.errors import EngineError, EngineUnavailableError
+from endstop.contract.layers import is_neutral
+from endstop.contract.params import FIRST_RELEASE_SETTINGS
+from endstop.contract.sample import Chunk
+from endstop.contract.seeds import resume_seed
+from endstop.contract.support import Verdict, unsupported
+
+_log = logging.getLogger("endstop")
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30.0
+_MOST_REDRAWS = 64
+
+
+@dataclass(frozen=True)
+class Retries:
+    """How many failures in a row a backend is allowed, and the back-off between them."""
+
+    max_retries: int
+    spare_replicas: int = 0  # each is tried at once, before any back-off
+
+    async def wait_or_raise(self, error: EngineUnavailableError, failures: int) -> None:
+        retries = failures - self.spare_replicas
+        if retries > self.max_retries:
+            raise error
+        pause = _FIRST_PAUSE_SECONDS * 2 ** min(retries - 1, 10) * random.uniform(0.5, 1)
+        pause = min(_LONGEST_PAUSE_SECONDS, max(pause, error.retry_after)) if retries > 0 else 0
+        _log.info("Trying again in %.1f s after: %s", pause, error)
+        await asyncio.sleep(pause)
+
+
+class Lease:
+    """A sample's turn on one engine. For a plain `Backend`, that is one call of `generate`."""
+
+    plans_legs = False  # whether legs end by design, and so at the same places in a replay
+
+    def __init__(self, backend: Backend, job: Job) -> None:
+        self.backend, self.job = backend, job
+
+    @property
+    def rejected(self) -> Sequence[int]:
+        """The banned tokens that have come for the next position."""
+        return ()
+
+    async def review(self) -> list[Verdict]:
+        """A backend that is silent on a setting newer than the protocol does not know it."""
+        verdicts = list(await self.backend.review(self.job))
+        known = {*FIRST_RELEASE_SETTINGS, *(verdict.setting for verdict in verdicts)}
+        given = self.job.sample.params.given().items()
+        return verdicts + [unsupported(k) for k, v in given if not (k in known or is_neutral(k, v))]
+
+    def run_leg(self, seed: int | None) -> AsyncGenerator[Chunk, None]:
+        """Yield the next leg's tokens. The first leg of a plain backend has the job's seed."""
+        return self.backend.generate(self.job)
+
+
+class LeasingBackend(Backend, ABC):
+    """A backend that hands out its own leases, and whose failures are retried."""
+
+    retries: Retries
+
+    @abstractmethod
+    def lease(self, job: Job) -> AbstractAsyncContextManager[Lease]:
+        """Choose an engine for the job, and wait for room on it."""
+
+    async def review(self, job: Job) -> Iterable[Verdict]:
+        async with self.lease(job) as lease:
+            return await lease.review()
+
+    def generate(self, job: Job) -> AsyncGenerator[Chunk, None]:
+        return continuation(self, job)
+
+
+def lease_from(backend: Backend, job: Job) -> AbstractAsyncContextManager[Lease]:
+    if isinstance(backend, LeasingBackend):
+        return backend.lease(job)
+    return nullcontext(Lease(backend, job))
+
+
+async def continuation(backend: Backend, job: Job) -> AsyncGenerator[Chunk, None]:
+    """Yield verdicts and tokens, leg after leg, until the caller closes this at the end."""
+    sample, output = job.sample, list(job.sample.output_token_ids)
+    seed = own_seed = sample.params.seed
+    # Most engines restart their noise with each request, so each leg needs a seed of its own.
+    derives_seeds = sample.params.temperature > 0 and not backend.replays_seeds
+    interrupted, failures = bool(output), 0
+    while True:
+        if interrupted and derives_seeds and own_seed is not None:
+            seed = resume_seed(own_seed, len(output))
+        start = leg_start = len(output)
+        rest = replace(sample, output_token_ids=tuple(output)).with_settings(seed=seed)
+        try:
+            async with lease_from(backend, replace(job, sample=rest)) as lease:
+                yield Chunk([], verdicts=await lease.review(), reseeded=seed != own_seed)
+                while True:
+                    leg_start, redraws, leg_seed = len(output), len(lease.rejected), seed
+                    if derives_seeds and seed is not None and (leg_start or redraws):
+                        leg_seed = resume_seed(resume_seed(seed, leg_start), redraws)
+                    async with aclosing(lease.run_leg(leg_seed)) as chunks:
+                        async for chunk in chunks:
+                            output += chunk.token_ids
+                            yield chunk
+                    failures = 0
+                    if len(lease.rejected) > _MOST_REDRAWS:
+                        raise EngineError(
+                            f"{backend.name} keeps giving banned tokens, such as "
+                            f"{lease.rejected[-1]}. Loosen the constraint, or use another backend."
+                        )
+                    is_stuck = (leg_start, redraws) == (len(output), len(lease.rejected))
+                    if is_stuck or not lease.plans_legs:
+                        break
+        except EngineUnavailableError as error:
+            if not isinstance(backend, LeasingBackend):
+                raise
+            # A failure before a leg's first token loses nothing, so the seed still replays.
+            interrupted = len(output) > leg_start
+            failures = 0 if interrupted else failures + 1
+            await backend.retries.wait_or_raise(error, failures)
+            continue
+        if not (interrupted := len(output) > start):
+            raise EngineError(
+                f"{backend.name} ended a request without giving a token. Check its log, and that "
+                "max_model_len is not above its context length."
+            )

@@ -1,0 +1,26 @@
+"""When an engine's logprob mode gives the same numbers as the one that was asked for."""
+
+from endstop.backends.outside.dialect import MODE_STAGES, Dialect, Stages
+from endstop.contract.layers import is_in_use
+from endstop.contract.params import Kind
+from endstop.contract.sample import Sample
+
+
+def mode_to_ask_for(dialect: Dialect, sample: Sample) -> str:
+    """Of an engine's modes, the one nearest to the request's."""
+    return min(dialect.logprob_stages, key=lambda mode: len(difference(dialect, sample, mode)))
+
+
+def difference(dialect: Dialect, sample: Sample, engine_mode: str) -> Stages:
+    """The stages that change this request's distribution and are in one mode but not the other."""
+    params, given = sample.params, dialect.logprob_stages[engine_mode]
+    active = {
+        "edits": is_in_use(params, Kind.BIAS, Kind.PENALTY, Kind.BAN, Kind.CONSTRAINT)
+        or (params.min_tokens and sample.stop_set),
+        "temperature": params.temperature not in (0, 1),
+        "filters": is_in_use(params, Kind.FILTER),
+    }
+    stages = {stage for stage in given ^ MODE_STAGES[params.logprobs_mode] if active[stage]}
+    if params.temperature == 0 and dialect.greedy_is_a_filter and "filters" in given:
+        stages.add("filters")
+    return frozenset(stages)

@@ -1,0 +1,61 @@
+"""From a request to its samples. Python, the server and jobs all prepare requests here."""
+
+from dataclasses import replace
+
+from endstop.checkpoint import Checkpoint
+from endstop.contract import layers, seeds
+from endstop.contract.errors import ContextLengthError, SettingError
+from endstop.contract.model_input import SharedTokenIds
+from endstop.contract.params import SamplingParams
+from endstop.contract.request import Request
+from endstop.contract.sample import Sample
+
+
+class PreparedRequest(Request):
+    """A request with its prompt rendered and its layers resolved. An LLM runs it as it is."""
+
+    def __init__(self, request: Request, resolved: SamplingParams, sample: Sample) -> None:
+        super().__init__(sample.prompt_token_ids, request.params)
+        self.resolved = resolved
+        self.sample = sample  # what its samples have in common
+
+    def samples(self, request_index: int, seed: int | None, always_seeded: bool) -> list[Sample]:
+        """The `n` samples, each with the seed that replays it."""
+        common, indexes = replace(self.sample, request_index=request_index), range(self.resolved.n)
+        if self.resolved.beam_width > 1:  # they are the best `n` of one search, which draws nothing
+            return [replace(common, index=index).with_settings(seed=None) for index in indexes]
+        if seed is None and always_seeded and self.resolved.temperature > 0:
+            seed = seeds.fresh_seed()
+        own = [{} if seed is None else {"seed": seeds.sample_seed(seed, i)} for i in indexes]
+        return [replace(common, index=i).with_settings(n=1, **own[i]) for i in indexes]
+
+
+def prepare(
+    checkpoint: Checkpoint, context_length: int, request: Request, *lower_layers: SamplingParams
+) -> PreparedRequest:
+    """Resolve the settings, render the prompt, and fit the token budget into the context."""
+    params = layers.resolve(*lower_layers, request.params)
+    prompt = checkpoint.render(request)
+    room = context_length - len(prompt)
+    if room < 1:
+        raise ContextLengthError(
+            f"The prompt has {len(prompt):,} tokens, which leaves no room for output in "
+            f"the context length of {context_length:,}. Shorten it."
+        )
+    for name in ("stop_token_ids", "logit_bias"):
+        highest = max(getattr(params, name) or [0])
+        if highest >= checkpoint.model_vocab_size:
+            raise SettingError(
+                f"{name} has id {highest}, outside the model's vocabulary of "
+                f"{checkpoint.model_vocab_size:,}. Use ids from this model's tokenizer."
+            )
+    budget = min(params.max_tokens or room, room)
+    fitted = {"max_tokens": budget, "min_tokens": min(params.min_tokens, budget)}
+    sample = Sample(
+        prompt_token_ids=SharedTokenIds(prompt) if params.n > 1 else prompt,
+        params=params.model_copy(update=fitted),
+        stop_set=checkpoint.stop_set(params),
+        ending_ids=checkpoint.ending_ids(params),
+        bad_word_ids=checkpoint.bad_word_ids(params.bad_words),
+    )
+    return PreparedRequest(request, params, sample)
