@@ -1,4 +1,8 @@
-"""One meaning for LLM sampling and stopping on every inference engine."""
+"""One meaning for LLM sampling and stopping on every inference engine.
+
+`LLM` and `AsyncLLM` prepare each request (prepare.py), and run its samples on a backend through one
+driver (backends/). docs/architecture.md follows a request from end to end.
+"""
 
 from endstop.async_llm import AsyncLLM
 from endstop.checkpoint import Checkpoint

@@ -53,23 +53,14 @@ class AsyncLLM:
         if max_model_len is not None and (type(max_model_len) is not int or max_model_len < 2):
             raise SettingError(f"max_model_len should be 2 or more, not {max_model_len!r}.")
         if not isinstance(model, Checkpoint):
-            model = Checkpoint.load(
-                model,
-                revision=revision,
-                trust_remote_code=trust_remote_code,
-                chat_template=chat_template,
-            )
+            source: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
+            model = Checkpoint.load(model, chat_template=chat_template, **source)
         self.checkpoint = model
         self._layers = [model.sampling_defaults] if checkpoint_defaults else []
         self._layers.append(self.params)
         if isinstance(backend, str):
-            opening = Opening(
-                model,
-                url if isinstance(url, str | None) else ",".join(url),
-                max_model_len,
-                self.params,
-                options,
-            )
+            urls = url if isinstance(url, str | None) else ",".join(url)
+            opening = Opening(model, urls, max_model_len, self.params, options)
             backend = open_backend(backend, opening)
         self.backend = backend
         self._driver = Driver(backend, model, strict)
@@ -171,7 +162,7 @@ class AsyncLLM:
     async def start(self) -> None:
         """Reach the engine now. Otherwise the first request does."""
         if self._closed:
-            raise EngineError("This LLM is closed.")
+            raise EngineError("This LLM is closed. Make a new one.")
         if not self._started:
             async with self._start_lock:
                 if not self._started:
@@ -242,9 +233,8 @@ class AsyncLLM:
             prepared = prepare(self.checkpoint, self.backend.context_length, request)
         else:
             raise SettingError("This completion does not hold its settings. Give them as params.")
-        sample, *_ = prepared.samples(
-            completion.request_index, prepared.resolved.seed, self.backend.replays_seeds
-        )
+        row, seed = completion.request_index, prepared.resolved.seed
+        sample, *_ = prepared.samples(row, seed, self.backend.replays_seeds)
         builder = CompletionBuilder(self.checkpoint, replace(sample, index=completion.index))
         builder.restore(completion)
         yield builder

@@ -14,29 +14,13 @@ from endstop.contract.errors import EndstopError
 Result = Completion | EndstopError
 
 
-class Inbox:
-    """What a stream has yet to yield. Each token passes it, so it is leaner than a `Queue`."""
-
-    def __init__(self) -> None:
-        self.deltas: deque[Delta] = deque()
-        self.first_error: EndstopError | None = None
-        self.waiters: list[asyncio.Future[None]] = []
-
-    def put(self, delta: Delta) -> None:
-        self.deltas.append(delta)
-        self.wake()
-
-    def wake(self) -> None:
-        while self.waiters:
-            if not (waiter := self.waiters.pop()).done():
-                waiter.set_result(None)
-
-
 class Call:
     """Runs samples through the driver. `abort` ends them all and keeps their tokens."""
 
     def __init__(self, driver: Driver, streamed: bool) -> None:
-        self.inbox = Inbox()
+        self.deltas: deque[Delta] = deque()  # what a stream has yet to yield
+        self.has_news = asyncio.Event()
+        self.first_error: EndstopError | None = None
         self._driver = driver
         self._streamed = streamed
         self._aborted = False
@@ -49,7 +33,7 @@ class Call:
         assert task is not None
         self._running.add(task)
         try:
-            sink = self.inbox.put if self._streamed else None
+            sink = self._put if self._streamed else None
             return await self._driver.run(builder, sink, lambda: self._aborted)
         except EndstopError as error:
             return self._failed(error)
@@ -62,8 +46,12 @@ class Call:
             for task in self._running:
                 task.cancel()
 
+    def _put(self, delta: Delta) -> None:
+        self.deltas.append(delta)
+        self.has_news.set()
+
     def _failed(self, error: EndstopError) -> EndstopError:
-        self.inbox.first_error = self.inbox.first_error or error
+        self.first_error = self.first_error or error
         return error
 
 
@@ -89,22 +77,22 @@ class AsyncStream:
 
     def take_ready(self) -> list[Delta]:
         """The deltas that have arrived, without waiting for more."""
-        ready = list(self._call.inbox.deltas)
-        self._call.inbox.deltas.clear()
+        ready = list(self._call.deltas)
+        self._call.deltas.clear()
         return ready
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Delta:
-        task, inbox = self._task or self._started(), self._call.inbox
-        while not inbox.deltas:
+        task, call = self._task or self._started(), self._call
+        while not call.deltas:
             if task.done():
                 task.result()
-                raise inbox.first_error or StopAsyncIteration
-            inbox.waiters.append(waiter := task.get_loop().create_future())
-            await waiter
-        return inbox.deltas.popleft()
+                raise call.first_error or StopAsyncIteration
+            call.has_news.clear()
+            await call.has_news.wait()
+        return call.deltas.popleft()
 
     async def __aenter__(self) -> Self:
         return self
@@ -119,7 +107,7 @@ class AsyncStream:
 
     def _started(self) -> "asyncio.Future[list[Result]]":
         if self._task is None:
-            inbox = self._call.inbox  # the callback must not keep `self` alive
+            has_news = self._call.has_news  # the callback must not keep `self` alive
             self._task = asyncio.ensure_future(self._run())
-            self._task.add_done_callback(lambda _: inbox.wake())
+            self._task.add_done_callback(lambda _: has_news.set())
         return self._task

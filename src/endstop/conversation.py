@@ -26,9 +26,8 @@ class Conversation:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         self._checkpoint, self._template = checkpoint, (tools, chat_template_kwargs)
-        self.token_ids = checkpoint.render(
-            Request(prompt, tools=tools, chat_template_kwargs=chat_template_kwargs)
-        )
+        request = Request(prompt, tools=tools, chat_template_kwargs=chat_template_kwargs)
+        self.token_ids = checkpoint.render(request)
         self.prompt_length = len(self.token_ids)
         self.loss_mask = [0] * self.prompt_length
         self.logprobs: list[float] | None = [0.0] * self.prompt_length
@@ -38,11 +37,9 @@ class Conversation:
         """Add the completion's tokens, and then text as it is, or messages through the template."""
         if completion.prompt_token_ids != self.token_ids:
             raise PromptError(
-                "The completion was not generated from this conversation's token_ids."
+                "The completion was not generated from this conversation's token_ids. Use those."
             )
-        messages = (
-            [] if isinstance(then, str) else [then] if isinstance(then, Mapping) else list(then)
-        )
+        messages = [] if isinstance(then, str) else [then] if isinstance(then, Mapping) else [*then]
         inserted = self._checkpoint.encode(then) if isinstance(then, str) else []
         if messages:
             if not self._messages:
@@ -50,9 +47,8 @@ class Conversation:
                     "This conversation did not begin with messages. Extend it with text."
                 )
             last = (completion.token_ids or self.token_ids)[-1]
-            inserted = tokens_after_turn(
-                self._checkpoint, last, self._messages, messages, *self._template
-            )
+            around = self._messages, messages, *self._template
+            inserted = tokens_after_turn(self._checkpoint, last, *around)
             self._messages += [{"role": "assistant", "content": completion.text}, *messages]
         sampled = len(completion.token_ids)
         self.token_ids = [*self.token_ids, *completion.token_ids, *inserted]

@@ -31,7 +31,7 @@ class _LoopThread:
     def submit(self, coroutine: Coroutine[Any, Any, _T]) -> Future[_T]:
         if self._stopped:
             coroutine.close()
-            raise EngineError("This LLM is closed.")
+            raise EngineError("This LLM is closed. Make a new one.")
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
 
     def run(self, coroutine: Coroutine[Any, Any, _T]) -> _T:

@@ -62,9 +62,8 @@ class CompletionBuilder:
         self._columns.extend(chunk)
         if self._prompt_logprobs is None and params.prompt_logprobs is not None:
             self._prompt_logprobs = chunk.prompt_logprobs
-            self._prompt_top_logprobs = (
-                chunk.prompt_top_logprobs if params.prompt_logprobs else None
-            )
+            if params.prompt_logprobs:
+                self._prompt_top_logprobs = chunk.prompt_top_logprobs
         if chunk.extra:
             self._extra |= chunk.extra
             self._columns.set_versions(self._extra.pop("weight_versions", ()))

@@ -51,7 +51,7 @@ class Driver:
         return last.completion
 
     async def _generate(self, job: Job, builder: CompletionBuilder, sink: DeltaSink | None) -> None:
-        """Until the sample ends or the engine gives it up. The last delta is left to `run`."""
+        """Until the sample ends or the engine aborts it. The last delta is left to `run`."""
         grammar_verdicts = _review_grammar(job)
         async with aclosing(continuation(self._backend, job)) as chunks:
             async for chunk in chunks:

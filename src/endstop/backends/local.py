@@ -58,17 +58,12 @@ class LocalBackend:
     async def update_weights(self, weights: Weights, version: str) -> None:
         if isinstance(weights, Path):
             if not weights.is_dir():
-                raise CheckpointError(f"There is no folder {str(weights)!r}.")
-            trusted, on_cpu = (
-                self._checkpoint.trust_remote_code,
-                self._options.model_copy(update={"device": "cpu"}),
-            )
-            weights = (
-                await asyncio.to_thread(load_model, str(weights), on_cpu, trusted)
-            ).state_dict()
-        await self.thread.between_steps(
-            partial(self.thread.engine.update_weights, weights, version)
-        )
+                raise CheckpointError(f"There is no folder {str(weights)!r}. Check the path.")
+            on_cpu = self._options.model_copy(update={"device": "cpu"})
+            load = partial(load_model, str(weights), on_cpu, self._checkpoint.trust_remote_code)
+            weights = (await asyncio.to_thread(load)).state_dict()
+        update = partial(self.thread.engine.update_weights, weights, version)
+        await self.thread.between_steps(update)
 
     async def close(self) -> None:
         self.thread.close()  # waits for one step at most

@@ -32,10 +32,7 @@ def open_backend(name: str, opening: Opening) -> Backend:
     urls = [url.strip() for url in (opening.url or "").split(",") if url.strip()]
     if len(urls) < 2:
         return open_one(replace(opening, url=urls[0]) if urls else opening)
-    retries = parse_options(
-        CommonOptions, name, {"max_retries": opening.options.get("max_retries")}
-    )
+    given = {"max_retries": opening.options.get("max_retries")}
     options = opening.options | {"max_retries": 0}
-    return Pool(
-        [open_one(replace(opening, url=url, options=options)) for url in urls], retries.max_retries
-    )
+    replicas = [open_one(replace(opening, url=url, options=options)) for url in urls]
+    return Pool(replicas, parse_options(CommonOptions, name, given).max_retries)

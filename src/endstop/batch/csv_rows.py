@@ -63,7 +63,7 @@ def _find_header(lines: _Lines) -> tuple[list[str], dict[str, Any]]:
             if not any(snake_case(name) in PROMPT_COLUMNS for name in header):
                 continue
             if repeated := [name for name in header if name and header.count(name) > 1]:
-                raise InputError(f"The header has two columns named {repeated[0]!r}.")
+                raise InputError(f"The header has two columns named {repeated[0]!r}. Rename one.")
             # With one column, commas in a prompt are text.
             return header, dialect if len(header) > 1 else {"delimiter": "\x1f"}
     first = f" The first line is {quote(lines.taken[0][1].strip())}." if lines.taken else ""

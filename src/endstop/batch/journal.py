@@ -20,6 +20,8 @@ _LINE_START = b'{"id": '
 
 
 class Journal:
+    """A job's output file, and an index of the rows that it already has."""
+
     def __init__(
         self, path: Path, row_count: int, overwrite: bool, shown_as: Path | None = None
     ) -> None:
@@ -79,7 +81,7 @@ class Journal:
             try:
                 fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise InputError(f"Another job is writing {self.path}.") from None
+                raise InputError(f"Another job is writing {self.path}. Wait for it.") from None
             except OSError:
                 pass  # some network file systems have no locks
 
@@ -93,14 +95,9 @@ class Journal:
                     break
                 try:
                     record = json.loads(line)
-                    is_ours = (
-                        record["format_version"] == FORMAT_VERSION and record["index"] == samples
-                    )
-                    is_ours = (
-                        is_ours
-                        and record["request_index"] >= 0
-                        and not self.has(record["request_index"])
-                    )
+                    row = record["request_index"]
+                    is_next = record["index"] == samples and row >= 0 and not self.has(row)
+                    is_ours = is_next and record["format_version"] == FORMAT_VERSION
                     pending, samples = pending + len(line), samples + 1
                     if is_ours and samples == record["n"]:
                         self._note(record, pending)

@@ -50,7 +50,7 @@ def _document_rows(text: str) -> list[RawRow]:
     position, end = len(text) - len(text.lstrip()), len(text.rstrip())
     if text[position] == "[":
         if text[end - 1] != "]":
-            raise InputError("The file is not JSON: its array is not closed.")
+            raise InputError("The file is not JSON: its array is not closed. Was it cut short?")
         position, end = position + 1, end - 1
     rows: list[RawRow] = []
     line, counted = 1, 0

@@ -21,6 +21,8 @@ _MOST_ROWS_A_BLOCK = 512
 
 @dataclass(frozen=True)
 class RayOptions:
+    """The Ray cluster, and the actors to start on it."""
+
     address: str
     workers: int | None = None
     gpus_per_worker: float | None = None
@@ -101,11 +103,10 @@ def _resources(ray: Any, options: RayOptions, runs_an_engine: bool) -> tuple[int
     gpus = options.gpus_per_worker
     if gpus is None:
         gpus = 1 if runs_an_engine and total.get("GPU") else 0
-    workers = options.workers or max(
-        1, int(total.get("GPU", 0) // gpus) if gpus else len(node_cpus)
-    )
+    most = int(total.get("GPU", 0) // gpus) if gpus else len(node_cpus)
+    workers = options.workers or max(1, most)
     if gpus and not total.get("GPU"):
-        raise SettingError("--gpus-per-worker is given, but the Ray cluster has no GPU.")
+        raise SettingError("The Ray cluster has no GPU. Leave out --gpus-per-worker.")
     share = min(node_cpus, default=1) / -(-workers // max(1, len(node_cpus)))
     cpus = share if runs_an_engine and not gpus else min(share, 1)
     return workers, {"num_cpus": int(cpus) or int(cpus * 100) / 100, "num_gpus": gpus}

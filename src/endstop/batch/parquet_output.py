@@ -36,9 +36,7 @@ def write_parquet(journal: Path, path: Path) -> None:
         for name, value in record.items():
             too_large = type(value) is int and not -(2**63) <= value < 2**63
             kinds[name].add(object if too_large else type(value))
-    types = {
-        name: _FIXED.get(name) or _scalar_type(seen - {type(None)}) for name, seen in kinds.items()
-    }
+    types = {k: _FIXED.get(k) or _scalar_type(seen - {type(None)}) for k, seen in kinds.items()}
     as_json = [name for name, kind in types.items() if kind is None]
     fields = [(name, kind or pa.string()) for name, kind in types.items()]
     schema = pa.schema(fields, {_JSON_COLUMNS_KEY: json.dumps(as_json)})
@@ -63,9 +61,7 @@ def restore_journal(path: Path, journal: Path) -> None:
         for record in (
             row for batch in file.iter_batches(_ROWS_A_GROUP) for row in batch.to_pylist()
         ):
-            record |= {
-                name: json.loads(record[name]) for name in as_json if record[name] is not None
-            }
+            record |= {k: json.loads(record[k]) for k in as_json if record[k] is not None}
             if (token := record.pop("stop_token_id")) is not None:
                 record["stop_reason"] = token
             yield json_line(record).encode()

@@ -36,6 +36,8 @@ class RawRow:
 
 @dataclass(frozen=True)
 class Row:
+    """A parsed input row. `carried` holds the columns that are copied to the output."""
+
     id: Any
     request: Request
     carried: dict[str, Any]

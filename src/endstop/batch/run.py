@@ -24,6 +24,8 @@ _COLUMNS_CHECKED = 1000
 
 @dataclass(frozen=True)
 class RowResult:
+    """One row's output lines, or its error."""
+
     place: str
     records: list[dict[str, Any]] = field(default_factory=list)
     error: EndstopError | None = None
@@ -31,6 +33,8 @@ class RowResult:
 
 
 class BatchRun:
+    """Generates for input rows, with a bound on how many are in flight."""
+
     def __init__(self, llm: AsyncLLM, params: SamplingParams, identity: JobIdentity) -> None:
         self._identity = identity
         self._llm = llm
@@ -72,9 +76,8 @@ class BatchRun:
                 blames_the_job = isinstance(result, SettingError) and not has_settings
                 return RowResult(raw.place, error=result, blames_the_job=blames_the_job)
             result.request_index = number
-            records.append(
-                output_record(result, number if row.id is None else row.id, row.carried, **own)
-            )
+            row_id = number if row.id is None else row.id
+            records.append(output_record(result, row_id, row.carried, **own))
         return RowResult(raw.place, records)
 
     def _warn_of_near_misses(self, columns: Iterable[str]) -> None:
@@ -83,7 +86,5 @@ class BatchRun:
             if column not in self._columns_seen and len(self._columns_seen) < _COLUMNS_CHECKED:
                 self._columns_seen.add(column)
                 if meant := near_miss(column, KNOWN_COLUMNS - {"id"}):
-                    warnings.warn(
-                        f"The column {column!r} is only carried along. Did you mean {meant!r}?",
-                        stacklevel=2,
-                    )
+                    message = f"The column {column!r} is only copied. Did you mean {meant!r}?"
+                    warnings.warn(message, stacklevel=2)

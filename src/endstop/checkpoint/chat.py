@@ -52,10 +52,8 @@ def _for_template(number: int, message: Any) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise PromptError(f"Message {number} needs a 'role' and a 'content': {quote(message)}.")
     if message["role"] not in _ROLES and (meant := near_miss(message["role"], _ROLES)):
-        warnings.warn(
-            f"The role {message['role']!r} goes to the template as it is. Did you mean {meant!r}?",
-            stacklevel=2,
-        )
+        warning = f"The role {message['role']!r} goes to the template as it is."
+        warnings.warn(f"{warning} Did you mean {meant!r}?", stacklevel=2)
     shaped = {key: value for key, value in message.items() if value is not None}
     if "content" not in shaped and shaped["role"] != "assistant":
         raise PromptError(f"Message {number} has no 'content': {quote(message)}.")

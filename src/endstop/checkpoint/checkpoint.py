@@ -141,7 +141,7 @@ class Checkpoint(Vocabulary):
             if not 0 <= int(token) < self.model_vocab_size:
                 raise PromptError(
                     f"The prompt's token id {token} is outside the model's vocabulary of "
-                    f"{self.model_vocab_size:,}."
+                    f"{self.model_vocab_size:,}. Encode it with this model's tokenizer."
                 )
         return list(map(int, token_ids))
 

@@ -21,7 +21,7 @@ def metadata_folder(model: str, revision: str | None, with_code: bool) -> Path:
     if path.is_file():
         raise CheckpointError(f"{model!r} is a file. Give the folder that holds config.json.")
     if not model or model.startswith((".", "/", "~")) or model.count("/") > 1:
-        raise CheckpointError(f"There is no folder {model!r}.")
+        raise CheckpointError(f"There is no folder {model!r}. Give a folder or a hub name.")
 
     from huggingface_hub import snapshot_download
 
@@ -57,5 +57,5 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
         raise CheckpointError(f"Cannot load the tokenizer in {folder}: {error}") from error
     # With a config.json alone, transformers builds a tokenizer that has only special tokens.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-        raise CheckpointError(f"{folder} has no tokenizer files, such as tokenizer.json.")
+        raise CheckpointError(f"{folder} has no tokenizer files. Add its tokenizer.json.")
     return tokenizer

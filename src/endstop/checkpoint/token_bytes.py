@@ -1,7 +1,6 @@
 """Each token's bytes, worked out from its spelling and checked against the tokenizer."""
 
 import re
-from collections.abc import Callable
 from typing import Any
 
 from endstop.contract.errors import CheckpointError
@@ -39,11 +38,7 @@ def _sentencepiece_with_fallback(piece: str) -> bytes:
     return bytes.fromhex(byte[1]) if byte else _sentencepiece(piece)
 
 
-_SPELLINGS: list[Callable[[str], bytes]] = [
-    _byte_level,
-    _sentencepiece_with_fallback,
-    _sentencepiece,
-]
+_SPELLINGS = (_byte_level, _sentencepiece_with_fallback, _sentencepiece)
 
 
 def special_token_ids(tokenizer: Any) -> set[int]:

@@ -42,5 +42,5 @@ def text_after_turn(
     messages = [*before, {"role": "assistant", "content": mark}, *after]
     text = render_chat(checkpoint.tokenizer, messages, tools, template_arguments)
     if text.count(mark) != 1:
-        raise PromptError("The chat template does not show an earlier assistant turn just once.")
+        raise PromptError("The chat template drops or repeats assistant turns. Use another.")
     return text.partition(mark)[2]

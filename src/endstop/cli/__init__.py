@@ -1,4 +1,8 @@
-"""The `endstop` command."""
+"""The `endstop` command.
+
+Each subcommand has a module. flags.py makes a flag from each setting, and terminal.py escapes all
+output. Heavy imports stay inside the commands, so that `--help` is quick.
+"""
 
 import os
 import re
@@ -46,12 +50,11 @@ def _root(
 
 def _with_ray_address(words: list[str]) -> list[str]:
     """Typer has no flag whose value may be left out."""
-    return [
-        f"--ray={LOCAL}"
-        if word == "--ray" and not re.fullmatch(r"auto|local|[^-].*:\d+", after)
-        else word
-        for word, after in zip(words, [*words[1:], ""], strict=False)
-    ]
+    words = [*words, ""]
+    for place in [place for place, word in enumerate(words) if word == "--ray"]:
+        if not re.fullmatch(r"auto|local|[^-].*:\d+", words[place + 1]):
+            words[place] = f"--ray={LOCAL}"
+    return words[:-1]
 
 
 def main() -> None:

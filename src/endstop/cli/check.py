@@ -9,7 +9,6 @@ import typer
 from rich.table import Table
 
 from endstop.backends.options import parse_options
-from endstop.checkpoint import Checkpoint
 from endstop.cli import flags, terminal
 from endstop.contract.errors import EngineError
 from endstop.llm import LLM
@@ -70,9 +69,7 @@ def _run(arguments: dict[str, Any]) -> "Report":
     from endstop.diagnose.subject import Subject, ThroughEndstop
     from endstop.diagnose.suite import run_suite
 
-    checkpoint = Checkpoint.load(
-        **{k: arguments[k] for k in flags.CHECKPOINT_ARGUMENTS if k in arguments}
-    )
+    checkpoint = flags.load_checkpoint(arguments)
     backend, url = arguments["backend"], arguments["url"]
     subjects: dict[str, Subject] = {}
     with ExitStack() as stack:
@@ -95,9 +92,7 @@ def _run(arguments: dict[str, Any]) -> "Report":
                 f"Nothing can be checked: {error}. Serve the probe instead."
             ) from None
         with terminal.console.status("Checking"):
-            columns = {
-                name: list(run_suite(subject, learned)) for name, subject in subjects.items()
-            }
+            columns = {name: list(run_suite(each, learned)) for name, each in subjects.items()}
     return make_report(checkpoint.model, backend, url, columns)
 
 

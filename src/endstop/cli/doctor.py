@@ -10,14 +10,14 @@ import typer
 from endstop.checkpoint import Checkpoint
 from endstop.cli import terminal
 from endstop.contract.errors import InputError
-from endstop.diagnose.doctor import describe_token, end_marker, examine, mended_generation_config
+from endstop.diagnose.doctor import corrected_generation_config, describe_token, end_marker, examine
 from endstop.files.atomic import replacing
 
 
 def doctor(
     model: Annotated[str, typer.Argument(help="A hub name or a folder. No weights are read.")],
     fix: Annotated[
-        Path | None, typer.Option(help="Write a mended generation_config.json there.")
+        Path | None, typer.Option(help="Write a corrected generation_config.json there.")
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Let --fix replace one.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
@@ -45,11 +45,8 @@ def doctor(
         if not has_fault:
             terminal.show("No faults.")
     if fix:
-        _write(
-            fix / "generation_config.json",
-            json.dumps(mended_generation_config(checkpoint), indent=2),
-            overwrite,
-        )
+        text = json.dumps(corrected_generation_config(checkpoint), indent=2)
+        _write(fix / "generation_config.json", text, overwrite)
     elif has_fault:
         terminal.report("--fix DIR writes a generation_config.json that declares every EOS id.")
         raise typer.Exit(terminal.EXIT_SOME_FAILED)

@@ -42,17 +42,15 @@ def explain(
         return
     terminal.show(f"The embedded engine runs it natively as: {resolve(params) or 'the defaults'}")
     if loaded.ignored_keys:
-        terminal.show(f"Passed over: {', '.join(loaded.ignored_keys)}")
+        terminal.show(f"Ignored: {', '.join(loaded.ignored_keys)}")
     if not model:
         terminal.show("The checkpoint's EOS ids are added to the stop ids; --model fills them in.")
     for path in paths:
         terminal.show(f"\n{path['backend']}, {path['path']}")
         for each in path["settings"]:
             parts = [each["status"], each["why"], each["sent_as"] and f"sent as {each['sent_as']}"]
-            line = (
-                f"  {each['setting']}={json.dumps(each['value'])}: {'; '.join(filter(None, parts))}"
-            )
+            verdict = "; ".join(filter(None, parts))
+            line = f"  {each['setting']}={json.dumps(each['value'])}: {verdict}"
             terminal.show(line + (f". Sent raw: {each['unaided']}" if each["unaided"] else ""))
-        terminal.show(
-            f"  payload: {json.dumps(path['payload']) if path['payload'] else 'none is sent'}"
-        )
+        payload = json.dumps(path["payload"]) if path["payload"] else "none is sent"
+        terminal.show(f"  payload: {payload}")

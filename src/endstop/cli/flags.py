@@ -4,11 +4,13 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from endstop.checkpoint import Checkpoint
 from endstop.config import Config, load_config
 from endstop.contract.errors import SettingError
 from endstop.contract.names import quote
@@ -18,6 +20,8 @@ from endstop.files.text import JSON_DECODER, open_text, unescape
 
 @dataclass(frozen=True)
 class Flag:
+    """One command-line flag, and how its text is read."""
+
     type: Any
     help: str
     metavar: str | None = None
@@ -66,7 +70,6 @@ CHAT_FLAGS = {
     "tools": Flag(str, "Tools for the chat template.", "JSON|@FILE", _json),
     "chat_template_kwargs": Flag(str, "Arguments for the chat template.", "JSON|@FILE", _json),
 }
-CHECKPOINT_ARGUMENTS = ("model", "revision", "trust_remote_code", "chat_template")
 MODEL_FLAGS = {
     "config": Flag(Path, "A config file, Endstop's or NeMo-RL's. Flags override it."),
     "backend": Flag(str, "The engine. The default is local, the embedded one."),
@@ -107,7 +110,7 @@ def _dashed(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _parameter(name: str, flag: Flag) -> inspect.Parameter:
+def _parameter(name: str, flag: Flag) -> Parameter:
     spellings = [_dashed(name), *(_dashed(s) for s, of in OTHER_SPELLINGS.items() if of == name)]
     if flag.type is bool:
         spellings = [f"{_dashed(name)}/{_dashed('no_' + name)}"]
@@ -115,9 +118,7 @@ def _parameter(name: str, flag: Flag) -> inspect.Parameter:
         spellings.append("-n")
     option = typer.Option(*spellings, help=flag.help, metavar=flag.metavar)
     annotation = Annotated[flag.type | None, option]  # type: ignore[name-defined]
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-    )
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
 def _take(flags: dict[str, Flag], arguments: dict[str, Any]) -> dict[str, Any]:
@@ -146,3 +147,8 @@ def llm_arguments(model: str | None, model_options: dict[str, Any]) -> dict[str,
         except ValueError:
             options[name.replace("-", "_")] = value
     return config.llm_arguments(**options | {"model": model})
+
+
+def load_checkpoint(arguments: dict[str, Any]) -> Checkpoint:
+    names = arguments.keys() & {"model", "revision", "trust_remote_code", "chat_template"}
+    return Checkpoint.load(**{name: arguments[name] for name in names})

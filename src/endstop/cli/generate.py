@@ -64,9 +64,8 @@ def generate(
     layers.stack(arguments["params"], params)  # a clash is reported before the model loads
     if input_path is not None:
         on_ray = RayOptions(ray, workers, gpus_per_worker) if ray else None
-        generate_file(
-            FileJob(arguments, params, input_path, output_path, overwrite, encoding, on_ray)
-        )
+        job = FileJob(arguments, params, input_path, output_path, overwrite, encoding, on_ray)
+        generate_file(job)
         return
     if not as_json and (params.logprobs, params.prompt_logprobs) != (None, None):
         terminal.report("Logprobs are shown only with --json.")

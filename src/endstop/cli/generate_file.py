@@ -30,6 +30,8 @@ _STANDARD_STREAM = Path("-")
 
 @dataclass(frozen=True)
 class FileJob:
+    """All that `endstop generate --input` was given."""
+
     llm_arguments: dict[str, Any]
     params: SamplingParams
     input_path: Path

@@ -26,6 +26,4 @@ def probe(
         raise InputError(f"{folder} is not an empty folder. The probe overwrites nothing.")
     source = Checkpoint.load(tokenizer, trust_remote_code=trust_remote_code) if tokenizer else None
     write_probe(folder, source)
-    terminal.report(
-        f"Wrote the probe. Serve {folder} on your engine, then run endstop check on it."
-    )
+    terminal.report(f"Wrote the probe. Serve {folder} on your engine, then run endstop check.")

@@ -11,7 +11,6 @@ from typing import Annotated, Any
 import typer
 
 from endstop.async_llm import AsyncLLM
-from endstop.checkpoint import Checkpoint
 from endstop.cli import flags, terminal
 from endstop.config import load_config
 from endstop.contract import layers
@@ -21,6 +20,8 @@ from endstop.files.descriptors import raise_open_file_limit
 
 
 class RequestParams(StrEnum):
+    """Whether a request may override the config's sampling values."""
+
     DEFAULT = "default"
     ENFORCE = "enforce"
 
@@ -69,26 +70,17 @@ def serve(
     listener = _bind(host, port)  # before the model loads, in case the port is taken
 
     llm = None if render_only else AsyncLLM(**arguments)
-    sources = {name: arguments[name] for name in flags.CHECKPOINT_ARGUMENTS if name in arguments}
-    checkpoint = llm.checkpoint if llm else Checkpoint.load(**sources)
-    farthest = [checkpoint.sampling_defaults] if arguments["checkpoint_defaults"] else []
-    params, *validation = (layers.stack(*farthest, config, flagged) for config in configs)
+    checkpoint = llm.checkpoint if llm else flags.load_checkpoint(arguments)
+    lowest = [checkpoint.sampling_defaults] if arguments["checkpoint_defaults"] else []
+    params, *validation = (layers.stack(*lowest, config, flagged) for config in configs)
     policy = Policy(params, next(iter(validation), None), request_params == "enforce", reasoning)
     name = served_model_name or checkpoint.model
 
     async def run() -> None:
         async with llm or contextlib.nullcontext():
-            context = (
-                llm.backend.context_length
-                if llm
-                else checkpoint.usable_context(arguments["max_model_len"])
-            )
-            app = create_app(
-                Renderer(checkpoint, context, policy),
-                llm,
-                name,
-                Limits(api_key, max_body_bytes, max_queue),
-            )
+            limit, limits = arguments["max_model_len"], Limits(api_key, max_body_bytes, max_queue)
+            context = llm.backend.context_length if llm else checkpoint.usable_context(limit)
+            app = create_app(Renderer(checkpoint, context, policy), llm, name, limits)
             config = uvicorn.Config(
                 app,
                 log_level="warning",
@@ -113,9 +105,8 @@ def serve(
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    listener = socket.socket(
-        socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP
-    )
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.socket(family, proto=socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         listener.bind((host, port))

@@ -15,6 +15,8 @@ _SECONDS_BETWEEN_LOG_LINES = 10
 
 
 class Tally:
+    """Counts a job's rows, and shows its progress on stderr."""
+
     def __init__(self, input_path: Path, total: int, done_before: int) -> None:
         self.failed, self.left = 0, total - done_before
         self._input_path, self._total, self._done_before = input_path, total, done_before

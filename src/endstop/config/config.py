@@ -13,6 +13,8 @@ SETTING_KEYS = [*SETTING_SPELLINGS, *(VALIDATION_PREFIX + name for name in SETTI
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    """A config file's model, backend and settings."""
+
     backend: str = "local"
     model: str | None = None
     url: str | None = None
@@ -25,10 +27,8 @@ class Config:
 
     def llm_arguments(self, **overrides: Any) -> dict[str, Any]:
         """The arguments of `LLM`. An override replaces the file's value, unless it is `None`."""
-        names = ("model", "backend", "url", "params", "max_model_len")
-        arguments = {
-            name: getattr(self, name) for name in (*names, "strict", "checkpoint_defaults")
-        }
+        not_arguments = ("validation_params", "ignored_keys")
+        arguments = {k: v for k, v in vars(self).items() if k not in not_arguments}
         if overrides.get("backend") not in (None, self.backend):
             arguments["url"] = None  # it is another engine's
         arguments |= {name: value for name, value in overrides.items() if value is not None}
@@ -41,7 +41,7 @@ def split_validation(settings: Mapping[str, Any]) -> tuple[SamplingParams, Sampl
     """The training settings, and the same with the `val_*` values in their place."""
     training = {k: v for k, v in settings.items() if not k.startswith(VALIDATION_PREFIX)}
     changes = {
-        k.removeprefix(VALIDATION_PREFIX): v for k, v in settings.items() if k not in training
+        k.removeprefix(VALIDATION_PREFIX): settings[k] for k in settings if k not in training
     }
     params = SamplingParams(**training)
     if "top_k" in changes and changes["top_k"] is None and params.top_k is not None:

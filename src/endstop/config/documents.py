@@ -48,9 +48,8 @@ def _parse(text: str, suffix: str) -> Any:
     from ruamel.yaml.error import YAMLError
 
     try:
-        documents = [
-            each for each in YAML(typ="safe", pure=True).load_all(text) if each is not None
-        ]
+        loaded = YAML(typ="safe", pure=True).load_all(text)
+        documents = [each for each in loaded if each is not None]
     except YAMLError as error:
         raise ValueError(str(error).split("\n\nTo suppress")[0]) from None
     if len(documents) > 1:

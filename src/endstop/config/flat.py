@@ -27,7 +27,7 @@ def read(document: dict[str, Any]) -> Config:
         if key not in known:
             raise SettingError(unknown_name("key", spelling, known))
         if key in content:
-            raise SettingError(f"The key {key!r} is given twice.")
+            raise SettingError(f"The key {key!r} is given twice. Remove one.")
         content[key] = value
     own = {key: own_value(key, content.pop(key)) for key in _OWN_KEYS if key in content}
     params, validation_params = split_validation(content)
@@ -45,5 +45,5 @@ def own_value(key: str, value: Any) -> Any:
         problem = error.errors()[0]["msg"].removeprefix("Value error, ").removeprefix("Input ")
         raise SettingError(f"{key} {problem} (got {quote(value)}).") from None
     if checked == "":
-        raise SettingError(f"{key} is empty.")
+        raise SettingError(f"{key} is empty. Give a value, or remove the key.")
     return checked.strip().lower() if key == "backend" else checked

@@ -4,6 +4,9 @@ import operator
 from pathlib import Path
 from typing import Any
 
+import omegaconf
+from omegaconf import DictConfig, OmegaConf
+
 from endstop.backends.adapters import OUTSIDE_ENGINES
 from endstop.config.config import SETTING_KEYS, Config, split_validation
 from endstop.config.documents import read_document
@@ -20,11 +23,7 @@ _BLOCK_AND_CONTEXT_KEY = {
     "megatron": ("mcore_generation_config", "max_model_len"),
 }
 _RESOLVERS = {"add": operator.add, "mul": operator.mul, "div": operator.truediv, "max": max}
-_OWN_KEYS = ("backend", "model_name")
-
-
-def is_nemo_rl(document: dict[str, Any]) -> bool:
-    return bool(document.keys() & {"policy", "generation", "defaults"})
+_KNOWN_KEYS = [*SETTING_KEYS, "backend", "model_name"]
 
 
 def read(path: Path, document: dict[str, Any]) -> Config:
@@ -37,11 +36,9 @@ def read(path: Path, document: dict[str, Any]) -> Config:
     for key in tree.keys(root):
         if key in SETTING_KEYS:
             settings[key] = tree.value(f"{root}.{key}")
-        elif key not in _OWN_KEYS:
-            if near_miss(key, [*SETTING_KEYS, *_OWN_KEYS]):
-                raise SettingError(
-                    unknown_name(f"key in {root}:", key, [*SETTING_KEYS, *_OWN_KEYS])
-                )
+        elif key not in _KNOWN_KEYS:
+            if near_miss(key, _KNOWN_KEYS):
+                raise SettingError(unknown_name(f"key in {root}:", key, _KNOWN_KEYS))
             ignored.append(key)
 
     backend = own_value("backend", tree.value(f"{root}.backend")) or "local"
@@ -97,8 +94,6 @@ def _inherited(path: Path, document: dict[str, Any], children: tuple[Path, ...])
 
 
 def _merged(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
-    from omegaconf import OmegaConf
-
     try:
         merged: Any = OmegaConf.to_container(OmegaConf.merge(parent, child))
     except Exception as error:
@@ -110,19 +105,15 @@ class _Tree:
     """A merged config. Only values that are asked for are resolved: others may not be set."""
 
     def __init__(self, content: dict[str, Any]) -> None:
-        from omegaconf import OmegaConf
-
-        register = getattr(
-            OmegaConf, "register_resolver" if _has_new_api() else "register_new_resolver"
-        )
+        # OmegaConf 2.4 gave `register_resolver` the meaning of `register_new_resolver`.
+        is_old = omegaconf.__version__.startswith("2.3")
+        register = getattr(OmegaConf, "register_new_resolver" if is_old else "register_resolver")
         for name, resolver in _RESOLVERS.items():
             if not OmegaConf.has_resolver(name):
                 register(name, lambda a, b, resolver=resolver: resolver(a, b))
         self._root = OmegaConf.create(content)
 
     def keys(self, path: str) -> list[str]:
-        from omegaconf import DictConfig
-
         node = self._select(path, resolve=False)
         return list(map(str, node)) if isinstance(node, DictConfig) else []
 
@@ -130,8 +121,6 @@ class _Tree:
         return self._select(path, resolve=True)
 
     def _select(self, path: str, resolve: bool) -> Any:
-        from omegaconf import OmegaConf
-
         try:
             node = OmegaConf.select(self._root, path, throw_on_missing=True)
             if resolve and OmegaConf.is_config(node):
@@ -139,10 +128,3 @@ class _Tree:
         except Exception as error:
             raise SettingError(f"{path}: {str(error).splitlines()[0]}") from None
         return node
-
-
-def _has_new_api() -> bool:
-    """OmegaConf 2.4 gave `register_resolver` the meaning of `register_new_resolver`."""
-    from omegaconf import __version__
-
-    return not __version__.startswith("2.3")

@@ -45,7 +45,7 @@ class Completion:
 
     @property
     def weight_versions(self) -> list[dict[str, Any]]:
-        """Which weights made which tokens: `{"version", "start", "end"}`, if the engine tells."""
+        """Which weights made which tokens: `{"version", "start", "end"}`, where that is known."""
         return list(self.extra.get("weight_versions", ()))
 
     def to_dict(self) -> dict[str, Any]:

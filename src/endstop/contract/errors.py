@@ -43,6 +43,10 @@ class SamplingError(EndstopError):
     """A sequence has no next token: its logits are NaN, or every token is banned."""
 
 
+NOT_FINITE = "The logits hold NaN or infinity. Check the weights, or use a wider dtype."
+ALL_BANNED = "Every token is banned, so none can be sampled. Loosen the constraint or bad_words."
+
+
 class EngineError(EndstopError):
     """The engine failed or refused a request. The message holds the engine's own."""
 

@@ -69,11 +69,11 @@ def _stacked(layers: Sequence[SamplingParams]) -> dict[str, Any]:
 
 def _drop_sampling_for_beams(settings: dict[str, Any], layers: Sequence[SamplingParams]) -> None:
     start = max(i for i, layer in enumerate(layers) if "beam_width" in layer.model_fields_set)
-    near = {name: value for layer in layers[start:] for name, value in layer.given().items()}
+    higher = {name: value for layer in layers[start:] for name, value in layer.given().items()}
     for name in SAMPLING_VALUES:
-        if name in near and not is_neutral(name, near[name]):
+        if name in higher and not is_neutral(name, higher[name]):
             raise SettingError(
-                f"Beam search does not sample, so {name}={near[name]!r} cannot go with "
+                f"Beam search does not sample, so {name}={higher[name]!r} cannot go with "
                 f"beam_width={settings['beam_width']}. Leave one of them out."
             )
     _drop(settings, SAMPLING_VALUES)

@@ -145,7 +145,7 @@ class SamplingParams(BaseModel):
     def _check_together(self) -> None:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise SettingError(
-                f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})."
+                f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}). Lower it."
             )
         constraints = [name for name in CONSTRAINTS if name in self.model_fields_set]
         if len(constraints) > 1:
@@ -199,7 +199,9 @@ def _given(settings: Mapping[str, Any]) -> dict[str, Any]:
         if value is None:
             continue
         if name in given and values.plain(given[name]) != values.plain(value):
-            raise SettingError(f"{spelled[name]} and {spelling} are one setting, but differ.")
+            raise SettingError(
+                f"{spelled[name]} and {spelling} are one setting, but differ. Give one."
+            )
         given[name], spelled[name] = value, spelling
     return given
 

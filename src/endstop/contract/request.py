@@ -14,7 +14,7 @@ Prompt = str | Sequence[int] | Messages
 
 
 class Request:
-    """Text, token ids or chat messages, with the nearest layer of settings.
+    """Text, token ids or chat messages, with settings that take precedence over all others.
 
     `tools` and `chat_template_kwargs` go to the chat template.
     """

@@ -64,7 +64,7 @@ class Chunk(TokenColumns):
     prompt_top_logprobs: list[TopLogprobs] | None = None
     # Its "weight_versions" are ranges of the sample's output, which may cover earlier chunks.
     extra: dict[str, Any] = field(default_factory=dict)
-    aborted: bool = False  # the engine itself gave the request up, as for a weight update
+    aborted: bool = False  # the engine itself aborted the request, as for a weight update
     finished: bool = False  # the backend will send nothing more for this request
     verdicts: Sequence[Verdict] = ()  # on these tokens and the later ones
     reseeded: bool = False  # from here on, the sample's own seed does not replay it

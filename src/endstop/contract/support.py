@@ -30,6 +30,5 @@ class Verdict:
 def unsupported(setting: str) -> Verdict:
     """The verdict for a backend that does not know a setting."""
     support = Support.APPROXIMATE if KINDS[setting] is Kind.CACHE else Support.REFUSED
-    return Verdict(
-        setting, support, "it has no such setting", "leave it out, or use another backend"
-    )
+    way_out = "leave it out, or use another backend"
+    return Verdict(setting, support, "it has no such setting", way_out)

@@ -35,7 +35,7 @@ class Vocabulary:
         return own if params.ignore_eos else own | self.eos_token_ids
 
     def ending_ids(self, params: SamplingParams) -> frozenset[int]:
-        """The ids that end a sequence. A spent grammar ends on EOS even under `ignore_eos`."""
+        """The ids that end a sequence. A finished grammar ends on EOS even under `ignore_eos`."""
         stop_set = self.stop_set(params)
         return stop_set | self.eos_token_ids if params.constraint else stop_set
 

@@ -1,7 +1,7 @@
 """A contract case on the probe: a script, settings, and the result that the contract requires."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from endstop.contract.completion import Completion
@@ -11,7 +11,7 @@ from endstop.diagnose.probe import PERIOD, Probe
 
 
 class LeftOutError(Exception):
-    """The case cannot be put to this subject."""
+    """The case cannot be run on this subject."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ ScriptToken = str | bytes | Role | NextBest
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a sample ended, in the fields that a case compares."""
+
     token_ids: list[int] | None  # `None` where they depend on the tokenizer
     text: str
     finish_reason: str | None
@@ -45,13 +47,13 @@ class Outcome:
 
     @classmethod
     def of(cls, completion: Completion) -> "Outcome":
-        return cls(
-            completion.token_ids, completion.text, completion.finish_reason, completion.stop_reason
-        )
+        return cls(*(getattr(completion, each.name) for each in fields(cls)))
 
 
 @dataclass(frozen=True)
 class Trial:
+    """A request, and the outcome that the contract requires of it."""
+
     prompt: list[int]
     settings: dict[str, Any]
     expected: Outcome
@@ -84,20 +86,16 @@ class Staged:
         }
         script = list(map(self.token, case.script))
         self.prompt = script + [self.token("-")] * (PERIOD - len(script))
-        self.settings: dict[str, Any] = {"temperature": 0, "max_tokens": 12} | {
-            name: self._value(name, value) for name, value in case.settings.items()
-        }
+        own = {name: self._value(name, value) for name, value in case.settings.items()}
+        self.settings: dict[str, Any] = {"temperature": 0, "max_tokens": 12} | own
         pieces = case.script[: case.output] if isinstance(case.output, int) else case.output
         token_ids = list(map(self.token, pieces))
         ending, stop_reason = case.ends_on, None
         if ending is not None:
             stop_reason = self._filled(ending) if isinstance(ending, str) else self.token(ending)
-        self.expected = Outcome(
-            token_ids or None,
-            self._text_of(token_ids) if case.text is None else self._filled(case.text),
-            "length" if ending is None else "stop",
-            stop_reason,
-        )
+        text = self._text_of(token_ids) if case.text is None else self._filled(case.text)
+        finish_reason = "length" if ending is None else "stop"
+        self.expected = Outcome(token_ids or None, text, finish_reason, stop_reason)
 
     @property
     def trial(self) -> Trial:

@@ -1,4 +1,4 @@
-"""Cases on the probe's die, whose distribution is known."""
+"""Sampling cases. After the probe's *die* token, the next has a known distribution."""
 
 import math
 from collections import Counter
@@ -14,6 +14,8 @@ _CHANCES = list(DIE_FACES.values())
 
 @dataclass(frozen=True)
 class Distribution:
+    """Settings, and the distribution that they must give."""
+
     group: str
     name: str
     settings: Mapping[str, Any]

@@ -1,5 +1,6 @@
 """What a checkpoint's metadata will do on each engine."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,11 +11,12 @@ from endstop.contract.errors import PromptError
 from endstop.contract.params import NEUTRAL
 
 _USER = {"role": "user", "content": "Hi"}
+_NO_NEXT_TURN = {"add_generation_prompt": False}
 
 
 @dataclass(frozen=True)
 class Remark:
-    """A fault breaks generation on some engine. A note is how a sound checkpoint may surprise."""
+    """A fault breaks generation on some engine. A note is valid, but may surprise."""
 
     severity: Literal["fault", "note"]
     name: str
@@ -28,9 +30,7 @@ def end_marker(checkpoint: Checkpoint) -> int | None:
     # With no closer of its own, as in GLM, a turn ends on the next turn's opener.
     for after in ([], [_USER]):
         try:
-            text = text_after_turn(
-                checkpoint, [_USER], after, None, {"add_generation_prompt": False}
-            )
+            text = text_after_turn(checkpoint, [_USER], after, None, _NO_NEXT_TURN)
         except PromptError:
             return None
         for token in checkpoint.encode(text):
@@ -43,79 +43,59 @@ def examine(checkpoint: Checkpoint) -> list[Remark]:
     return [*_ending_remarks(checkpoint), *_other_remarks(checkpoint)]
 
 
-def mended_generation_config(checkpoint: Checkpoint) -> dict[str, Any]:
+def corrected_generation_config(checkpoint: Checkpoint) -> dict[str, Any]:
     """Every engine reads its EOS ids from there. The end of a turn comes first."""
-    ids = [
-        end_marker(checkpoint),
-        checkpoint.tokenizer.eos_token_id,
-        *sorted(checkpoint.eos_token_ids),
-    ]
+    ids = [end_marker(checkpoint), checkpoint.tokenizer.eos_token_id]
+    ids += sorted(checkpoint.eos_token_ids)
     # With this mark, transformers would rebuild the file from config.json.
     kept = {k: v for k, v in checkpoint.generation_config.items() if k != "_from_model_config"}
     return kept | {"eos_token_id": [token for token in dict.fromkeys(ids) if token is not None]}
 
 
 def describe_token(checkpoint: Checkpoint, token: int) -> str:
-    return (
-        f"{checkpoint.text_of([token])} ({token})"
-        if token < checkpoint.vocab_size
-        else f"id {token}"
-    )
+    is_known = token < checkpoint.vocab_size
+    return f"{checkpoint.text_of([token])} ({token})" if is_known else f"id {token}"
 
 
-def _ending_remarks(checkpoint: Checkpoint) -> list[Remark]:
+def _ending_remarks(checkpoint: Checkpoint) -> Iterator[Remark]:
     marker, tokenizer_eos = end_marker(checkpoint), checkpoint.tokenizer.eos_token_id
     ending = tokenizer_eos if marker is None else marker
     if ending is None:
-        message = "No file declares an EOS id, so only a limit or a stop ends a sequence."
-        return [] if checkpoint.eos_token_ids else [Remark("fault", "no EOS", "all", message)]
+        if not checkpoint.eos_token_ids:
+            message = "No file declares an EOS id, so only a limit or a stop ends a sequence."
+            yield Remark("fault", "no EOS", "all", message)
+        return
     name, sources = describe_token(checkpoint, ending), set(checkpoint.eos_sources.get(ending, ()))
     if not sources:
-        message = (
-            f"The template ends a turn with {name}, which no file declares as EOS. Chats run on."
-        )
-        return [Remark("fault", "an end marker that stops nothing", "all", message)]
-    remarks = []
-    in_config = sources & {"config.json", "config.json text_config"}
-    if not in_config and "generation_config.json" not in sources:
+        message = f"The template ends a turn with {name}, which no file declares as EOS."
+        yield Remark("fault", "an end marker that stops nothing", "all", f"{message} Chats run on.")
+        return
+    if not sources & {"config.json", "config.json text_config", "generation_config.json"}:
         message = (
             f"{name} ends a turn, but neither config.json nor generation_config.json declares it. "
             "A grammar masks it, so open-ended ones run to the token limit."
         )
-        remarks.append(
-            Remark("fault", "a grammar that cannot end", "SGLang, and Dynamo over it", message)
-        )
+        yield Remark("fault", "a grammar that cannot end", "SGLang, and Dynamo over it", message)
     elif checkpoint.generation_config and not sources & {"tokenizer", "generation_config.json"}:
-        message = (
-            f"{name} ends a turn, but only config.json declares it, and they do not read that."
-        )
-        remarks.append(
-            Remark("fault", "an end marker that stops nothing", "vLLM, TensorRT-LLM", message)
-        )
+        message = f"{name} ends a turn, but only config.json declares it, which they do not read."
+        yield Remark("fault", "an end marker that stops nothing", "vLLM, TensorRT-LLM", message)
     if "tokenizer" not in sources:
         message = f"They stop on the tokenizer's EOS alone. Give {name} in stop_token_ids."
-        remarks.append(
-            Remark("note", "the tokenizer's EOS is not enough", "NeMo-RL, Megatron 0.19", message)
-        )
-    return remarks
+        yield Remark("note", "the tokenizer's EOS is not enough", "NeMo-RL, Megatron 0.19", message)
 
 
-def _other_remarks(checkpoint: Checkpoint) -> list[Remark]:
-    remarks = []
+def _other_remarks(checkpoint: Checkpoint) -> Iterator[Remark]:
     for token in sorted(checkpoint.eos_sources.keys() - checkpoint.eos_token_ids):
         message = f"EOS id {token} is outside the model's vocabulary, so it is never sampled."
-        remarks.append(Remark("fault", "an EOS outside the vocabulary", "all", message))
+        yield Remark("fault", "an EOS outside the vocabulary", "all", message)
     given = {name: checkpoint.generation_config.get(name) for name in SAMPLING_KEYS}
-    if values := [f"{k} {v}" for k, v in given.items() if v not in (None, NEUTRAL[k] or 0)]:
+    values = ", ".join(f"{k} {v}" for k, v in given.items() if v not in (None, NEUTRAL[k] or 0))
+    if values:
         engines = "vLLM's and SGLang's OpenAI routes, Megatron's server"
-        message = (
-            f"generation_config.json gives {', '.join(values)} to requests that leave them out."
-        )
-        remarks.append(Remark("note", "sampling defaults", engines, message))
+        message = f"generation_config.json gives {values} to requests that leave them out."
+        yield Remark("note", "sampling defaults", engines, message)
     pads = [checkpoint.tokenizer.pad_token_id, checkpoint.generation_config.get("pad_token_id")]
     if pad := [t for t in pads if isinstance(t, int) and t in checkpoint.eos_token_ids]:
-        message = (
-            f"{describe_token(checkpoint, pad[0])} is both. Stripping pads drops the last token."
-        )
-        remarks.append(Remark("note", "pad equals EOS", "trainers", message))
-    return remarks
+        name = describe_token(checkpoint, pad[0])
+        message = f"{name} is both. Stripping pads drops the last token."
+        yield Remark("note", "pad equals EOS", "trainers", message)

@@ -31,9 +31,7 @@ def explain(
     """Without a checkpoint, the payloads lack its EOS ids and the ids of bad words."""
     job = _job(resolve(params), checkpoint)
     return [
-        _explain_path(params, backend, *path, job)
-        for backend in backends
-        for path in _paths(backend, checkpoint)
+        _explain_path(params, b, *path, job) for b in backends for path in _paths(b, checkpoint)
     ]
 
 
@@ -64,9 +62,8 @@ def _paths(backend: str, checkpoint: Checkpoint | None) -> list[tuple[str, Conne
     model, adapter = checkpoint or cast(Checkpoint, unknown), load_adapter(backend)
     paths: list[tuple[str, Connection]] = []
     if adapter.in_process:
-        paths.append(
-            ("in process", adapter.in_process(Opening(model, options={"engine": object()})))
-        )
+        wrapping = Opening(model, options={"engine": object()})
+        paths.append(("in process", adapter.in_process(wrapping)))
     for route in (adapter.server.route, *adapter.server.other_routes):
         server = adapter.server(Opening(model, "http://127.0.0.1"))
         server.route = route
@@ -79,26 +76,18 @@ def _explain_path(
 ) -> dict[str, Any]:
     dialect, params = connection.dialect, job.sample.params
     # An engine-wide mode is taken to be the engine's default.
-    mode = (
-        mode_to_ask_for(dialect, job.sample)
-        if dialect.picks_logprobs_mode
-        else next(iter(dialect.logprob_stages))
-    )
-    severity = list(Support).index
-    verdicts = {
-        v.setting: v for v in sorted(review(dialect, job, mode), key=lambda v: severity(v.support))
-    }
+    default = next(iter(dialect.logprob_stages))
+    mode = mode_to_ask_for(dialect, job.sample) if dialect.picks_logprobs_mode else default
+    worst_last = sorted(review(dialect, job, mode), key=lambda v: list(Support).index(v.support))
+    verdicts = {verdict.setting: verdict for verdict in worst_last}
     payload = None
     if all(verdict.support is not Support.REFUSED for verdict in verdicts.values()):
         leg = LegPlanner(dialect, job).leg(Bans(job, 0), params.seed)
         payload = _with_placeholders(connection.payload(leg))
     sent, settings = dialect.spell(params), []
     for name in dict.fromkeys([*given.given(), *verdicts]):
-        verdict, field, value = (
-            verdicts.get(name),
-            dialect.settings[name].field,
-            getattr(given, name),
-        )
+        verdict, value = verdicts.get(name), getattr(given, name)
+        field = dialect.settings[name].field
         is_plain = isinstance(sent.get(field or ""), int | float) and sent[field or ""] != _ROOM
         settings.append(
             {

@@ -1,6 +1,5 @@
 """Cases for an ordinary model: learn its greedy output, and make stops out of that."""
 
-from itertools import pairwise
 from typing import Any
 
 from endstop.contract.stop_matcher import StopMatcher
@@ -27,9 +26,7 @@ def learn_trials(subject: Subject) -> dict[str, Trial]:
         if first.text != second.text or len(token_ids) != _GREEDY["max_tokens"] or not all(words):
             continue
         # A word that is long enough to cut up, and that is neither first nor last.
-        place = next(
-            (i for i, (word, _) in enumerate(pairwise(words)) if i and len(word) > 3), None
-        )
+        place = next((i for i in range(1, len(words) - 1) if len(words[i]) > 3), None)
         if place is not None:
             return {
                 name: _trial(subject, prompt, token_ids, _GREEDY | settings)
@@ -81,8 +78,5 @@ def _trial(
 ) -> Trial:
     matcher = StopMatcher(subject.checkpoint, settings)
     matcher.feed(token_ids)
-    return Trial(
-        prompt,
-        settings,
-        Outcome(matcher.token_ids, matcher.text, matcher.finish_reason, matcher.stop_reason),
-    )
+    expected = Outcome(matcher.token_ids, matcher.text, matcher.finish_reason, matcher.stop_reason)
+    return Trial(prompt, settings, expected)

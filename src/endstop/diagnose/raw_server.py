@@ -19,7 +19,7 @@ from endstop.diagnose.subject import Answer, Settings, derendered_text
 from endstop.server.choice_delta import likeliest_by_text
 
 _T = TypeVar("_T")
-ANY_SERVER = "openai"
+ANY_SERVER, _ROUTE = "openai", "/v1/completions"
 _RAW_APIS = {name: load_adapter(name).raw_api for name in OUTSIDE_ENGINES}
 
 
@@ -49,9 +49,8 @@ class RawServer:
         self._model = self._model or (name if name in cards else next(iter(cards), name))
         if self._finds_backend:
             owner = cards.get(self._model, {}).get("owned_by")
-            self.backend = next(
-                (k for k, api in _RAW_APIS.items() if owner in api.owners), ANY_SERVER
-            )
+            known = [engine for engine, api in _RAW_APIS.items() if owner in api.owners]
+            self.backend = known[0] if known else ANY_SERVER
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -62,13 +61,11 @@ class RawServer:
         body = self._body(prompt, settings)
 
         async def replies() -> list[Any]:
-            return await asyncio.gather(
-                *(self._http.json("/v1/completions", body) for _ in range(repeats))
-            )
+            return await asyncio.gather(*(self._http.json(_ROUTE, body) for _ in range(repeats)))
 
         return [
             _answer([reply | {"choices": [choice]}], prompt, alone=len(reply["choices"]) == 1)
-            for reply in self._run("/v1/completions", body, replies())
+            for reply in self._run(_ROUTE, body, replies())
             for choice in reply["choices"]
         ]
 
@@ -76,11 +73,9 @@ class RawServer:
         body = self._body(prompt, settings) | {"stream": True}
 
         async def events() -> list[Any]:
-            return [
-                each async for read in self._http.events("/v1/completions", body) for each in read
-            ]
+            return [each async for read in self._http.events(_ROUTE, body) for each in read]
 
-        if not (received := self._run("/v1/completions", body, events())):
+        if not (received := self._run(_ROUTE, body, events())):
             raise RefusedError("The server does not stream.")
         answer = _answer(received, prompt, alone=False)
         answer.token_ids = answer.token_count = None  # streams differ on where they put ids
@@ -110,35 +105,22 @@ class RawServer:
         if body.get("logprobs") == 0:
             body["logprobs"] = 1  # several read 0 as none
         for name in body.keys() & CONSTRAINTS:
-            if (fields := api.spell_constraint(name, body.pop(name))) is None:
+            if (fields := api.constraint(name, body.pop(name))) is None:
                 raise LeftOutError(f"it has no known field for this {name}")
             body |= fields
-        return api.spell(body)
+        return {api.renamed.get(k, k): value for k, value in body.items()} | api.added(body)
 
     def _curl(self, route: str, body: dict[str, Any]) -> str:
         """Secrets stay out of it: a header's value is a shell variable."""
         options, proxy = self._options, self._http.proxy
-        flags = {
-            "--cacert": options.ca_bundle,
-            "--cert": options.client_cert,
-            "--key": options.client_key,
-        }
-        given = {**flags, "--proxy": proxy and proxy.with_user(None)}.items()
-        words = [
-            "curl",
-            "-s",
-            self.url + route,
-            "-H",
-            "Content-Type: application/json",
-            "-d",
-            json.dumps(body),
-        ]
-        command = shlex.join(words + [str(word) for pair in given if pair[1] for word in pair])
-        own = {name.lower(): "$" + re.sub(r"\W", "_", name.upper()) for name in options.headers}
-        shown = {"authorization": "Bearer $ENDSTOP_API_KEY"} | own
-        return command + "".join(
-            f' -H "{name.title()}: {shown[name]}"' for name in self._http.headers
-        )
+        words = ["curl", "-s", self.url + route, "-H", "Content-Type: application/json"]
+        files = {"--cacert": options.ca_bundle, "--cert": options.client_cert}
+        flags = files | {"--key": options.client_key, "--proxy": proxy and proxy.with_user(None)}
+        words += [str(word) for pair in flags.items() if pair[1] for word in pair]
+        shown = {"authorization": "Bearer $ENDSTOP_API_KEY"}
+        shown |= {name.lower(): "$" + re.sub(r"\W", "_", name.upper()) for name in options.headers}
+        headers = [f'-H "{name.title()}: {shown[name]}"' for name in self._http.headers]
+        return " ".join([shlex.join([*words, "-d", json.dumps(body)]), *headers])
 
     def _run(self, route: str, body: dict[str, Any], request: Coroutine[Any, Any, _T]) -> _T:
         self.curl = self._curl(route, body)
@@ -160,9 +142,8 @@ def _answer(events: list[Any], prompt: list[int], alone: bool) -> Answer:
             answer.token_ids = next(filter(None, found), None)
             _add_logprobs(answer, choice.get("logprobs") or {})
             if rows := choice.get("prompt_logprobs"):
-                answer.prompt_logprobs = [
-                    row[str(t)]["logprob"] for t, row in zip(prompt[1:], rows[1:], strict=False)
-                ]
+                scored = zip(prompt[1:], rows[1:], strict=False)
+                answer.prompt_logprobs = [row[str(token)]["logprob"] for token, row in scored]
         if alone:
             answer.token_count = (event.get("usage") or {}).get("completion_tokens")
     return answer

@@ -43,9 +43,8 @@ def make_report(
             cell = asdict(finding)
             case = cases.setdefault(finding.name, {key: cell[key] for key in ("group", "name")})
             if finding.status in _DIFFERENCES:
-                cell["harm"] = (
-                    _REFUSAL_HARM if finding.status == "refused" else _HARM[finding.group]
-                )
+                is_refused = finding.status == "refused"
+                cell["harm"] = _REFUSAL_HARM if is_refused else _HARM[finding.group]
             case[column] = {k: v for k, v in cell.items() if v and k not in ("group", "name")}
     about = {"format_version": FORMAT_VERSION, "model": model, "backend": backend, "url": url}
     return about | {"cases": list(cases.values())}
@@ -56,7 +55,7 @@ def read_report(path: Path) -> Report:
     cases = report.get("cases")
     if report.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
         raise InputError(
-            f"{path} has format_version {report['format_version']!r}, not {FORMAT_VERSION}."
+            f"{path} has format_version {report['format_version']!r}, not {FORMAT_VERSION}. Upgrade."
         )
     if not isinstance(cases, list) or not all(map(_is_case, cases)):
         raise InputError(f"{path} is not a report from endstop check --json.")
@@ -79,12 +78,7 @@ def tally(report: Report, column: str) -> str:
 
 
 def _is_case(case: Any) -> bool:
-    return (
-        isinstance(case, dict)
-        and isinstance(case.get("name"), str)
-        and all(
-            isinstance(case[c], dict) and case[c].get("status") in STATUSES
-            for c in COLUMNS
-            if c in case
-        )
-    )
+    if not (isinstance(case, dict) and isinstance(case.get("name"), str)):
+        return False
+    cells = [case[column] for column in COLUMNS if column in case]
+    return all(isinstance(cell, dict) and cell.get("status") in STATUSES for cell in cells)

@@ -1,4 +1,4 @@
-"""What the suite questions: an `LLM`, or a server as it is."""
+"""What the suite is run on: an `LLM`, or a server as it is."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -21,7 +21,7 @@ Settings = Mapping[str, Any]
 
 @dataclass
 class Answer:
-    """One sample. A field is `None` where a server does not tell."""
+    """One sample. A field is `None` where a server does not report it."""
 
     text: str
     finish_reason: str | None
@@ -39,8 +39,8 @@ class Subject(Protocol):
 
     checkpoint: Checkpoint
     tells_stop_reason: bool
-    approximate: list[str]  # what it declared of the last question
-    curl: str  # a command that asks the last question again
+    approximate: list[str]  # what it declared for the last request
+    curl: str  # a command that repeats the last request
 
     def ask(self, prompt: list[int], settings: Settings, repeats: int = 1) -> list[Answer]: ...
     def ask_streamed(self, prompt: list[int], settings: Settings) -> Answer: ...
@@ -59,11 +59,8 @@ def derendered_text(
     shared = {"model": model, "completion_request": {"model": model, "prompt": [0], **settings}}
     steps = [[token] for token in token_ids] if streamed else [token_ids]
     for number, step in enumerate(steps, 1):
-        choice = {
-            "index": 0,
-            "token_ids": step,
-            "finish_reason": "stop" if number == len(steps) else None,
-        }
+        finish_reason = "stop" if number == len(steps) else None
+        choice = {"index": 0, "token_ids": step, "finish_reason": finish_reason}
         generated = {"request_id": "check", "choices": [choice]}
         own = {"stream": True, "generate_chunk": generated, "stream_state": state}
         reply = post(shared | (own if streamed else {"generate_responses": [generated]}))
@@ -116,9 +113,5 @@ class ThroughEndstop:
         if isinstance(result, EndstopError):
             raise result
         self.approximate = result.approximate
-        told = {
-            name: value
-            for name, value in result.to_dict().items()
-            if name in Answer.__annotations__
-        }
+        told = {k: v for k, v in result.to_dict().items() if k in Answer.__annotations__}
         return Answer(**told, token_count=len(result.token_ids))

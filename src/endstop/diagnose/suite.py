@@ -1,4 +1,4 @@
-"""Puts the contract suite to a subject."""
+"""Runs the contract suite on a subject."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -27,6 +27,8 @@ _CHANCES = dict(zip(_FACES, DIE_FACES.values(), strict=True))
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one case on one subject."""
+
     group: str
     name: str
     status: Status
@@ -131,7 +133,7 @@ def _scripted(subject: Subject, trial: Trial, group: str) -> _Comparison:
     except RefusedError:
         if group == "streaming":
             raise
-        return expected, actual  # a server that cannot stream is told so once, not in every case
+        return expected, actual  # a server that cannot stream is reported once, not in every case
 
 
 def _derendered(subject: Subject, trial: Trial, streamed: bool) -> _Comparison:
@@ -156,9 +158,8 @@ def _compared(expected: list[float], actual: list[Any] | None) -> _Comparison:
 def _distribution(subject: Subject, probe: Probe, case: Distribution) -> _Comparison:
     # A case about one filter spells out the others, so that hidden defaults cannot cloud it.
     neutral = {"temperature": 1, "top_p": 1} if case.settings else {}
-    letters = "".join(
-        each.text for each in _roll(subject, probe, _ROLLS, **neutral | dict(case.settings))
-    )
+    rolls = _roll(subject, probe, _ROLLS, **neutral | dict(case.settings))
+    letters = "".join(each.text for each in rolls)
     faces = [_FACES.index(letter) if letter in _FACES else None for letter in letters] or [None]
     expected = {face: round(chance, 2) for face, chance in zip(_FACES, case.chances, strict=True)}
     seen = {face: round(letters.count(face) / len(faces), 2) for face in _FACES}
@@ -166,9 +167,8 @@ def _distribution(subject: Subject, probe: Probe, case: Distribution) -> _Compar
 
 
 def _logprobs(subject: Subject, probe: Probe, mode: str) -> _Comparison:
-    [answer] = _roll(
-        subject, probe, max_tokens=6, temperature=0.5, top_k=2, logprobs=0, logprobs_mode=mode
-    )
+    settings = {"max_tokens": 6, "temperature": 0.5, "top_k": 2, "logprobs": 0}
+    [answer] = _roll(subject, probe, 1, logprobs_mode=mode, **settings)
 
     def logprobs_in(mode: str) -> list[float]:
         weights = {face: p if mode == "raw" else p**2 for face, p in _CHANCES.items()}
@@ -204,9 +204,8 @@ def _top_logprobs(subject: Subject, probe: Probe) -> _Comparison:
 def _prompt_logprobs(subject: Subject, probe: Probe) -> _Comparison:
     settings = {"max_tokens": 1, "temperature": 0.5, "prompt_logprobs": 0}
     [answer] = subject.ask([probe.die] * PERIOD + list(probe.faces), settings)
-    return _compared(
-        list(map(math.log, _CHANCES.values())), (answer.prompt_logprobs or [])[PERIOD - 1 :]
-    )
+    of_the_faces = (answer.prompt_logprobs or [])[PERIOD - 1 :]
+    return _compared(list(map(math.log, _CHANCES.values())), of_the_faces)
 
 
 def _replay(subject: Subject, probe: Probe) -> _Comparison:
@@ -217,7 +216,6 @@ def _replay(subject: Subject, probe: Probe) -> _Comparison:
 
 def _neighbours(subject: Subject, probe: Probe) -> _Comparison:
     """Two samples of 32 rolls agree by chance once in 10^18 times."""
-    samples = _roll(subject, probe, temperature=1, seed=8) + _roll(
-        subject, probe, temperature=1, seed=7, n=2
-    )
+    samples = _roll(subject, probe, temperature=1, seed=8)
+    samples += _roll(subject, probe, temperature=1, seed=7, n=2)
     return "3 distinct samples", f"{len({each.text for each in samples})} distinct samples"

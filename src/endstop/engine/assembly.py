@@ -27,9 +27,8 @@ def build_engine(checkpoint: Checkpoint, options: EngineOptions, context_length:
     runners = [choose_runner(model, options.runner)]
     draft = _draft_checkpoint(checkpoint, options)
     if draft:
-        runners.append(
-            choose_runner(load_model(draft.model, options, draft.trust_remote_code), "auto")
-        )
+        draft_model = load_model(draft.model, options, draft.trust_remote_code)
+        runners.append(choose_runner(draft_model, "auto"))
     if options.draft and any(runner.name != "packed" for runner in runners):
         raise RefusedError(
             "The local backend refuses draft: a model here needs the native runner, whose cache "
@@ -48,16 +47,8 @@ def build_engine(checkpoint: Checkpoint, options: EngineOptions, context_length:
         vocab_size = min(draft.model_vocab_size, checkpoint.model_vocab_size)
         drafter = DraftModel(runners[1], page_count, draft.usable_context(None), vocab_size)
     pool = PagePool(page_count, shares_prefixes=runners[0].name == "packed")
-    return Engine(
-        checkpoint,
-        options,
-        runners[0],
-        weights,
-        pool,
-        drafter,
-        model.device,
-        min(room, context_length),
-    )
+    usable = min(room, context_length)
+    return Engine(checkpoint, options, runners[0], weights, pool, drafter, model.device, usable)
 
 
 def _draft_checkpoint(checkpoint: Checkpoint, options: EngineOptions) -> Checkpoint | None:
@@ -66,7 +57,9 @@ def _draft_checkpoint(checkpoint: Checkpoint, options: EngineOptions) -> Checkpo
     draft = Checkpoint.load(str(options.draft), trust_remote_code=checkpoint.trust_remote_code)
     pairs = zip(draft.token_bytes, checkpoint.token_bytes, strict=False)
     if any(ours and theirs and ours != theirs for ours, theirs in pairs):
-        raise SettingError(f"The draft model {draft.model} has another vocabulary than the model.")
+        raise SettingError(
+            f"{draft.model} has another vocabulary than the model. Use draft='lookup'."
+        )
     return draft
 
 

@@ -26,7 +26,7 @@ class Scoring:
     scale: float
     window: int | None = None
     softcap: float | None = None
-    sinks: torch.Tensor | None = None  # [heads]: a logit that takes mass and has no value
+    sinks: torch.Tensor | None = None  # [heads]: attention sinks, logits with no value vector
 
 
 @dataclass(slots=True)

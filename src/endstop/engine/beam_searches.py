@@ -12,7 +12,7 @@ Outcome = tuple[Sequence, Chunk | EndstopError]
 
 
 class BeamSearches:
-    """The `n` samples of a request arrive one by one, and are readers of the same search."""
+    """The `n` samples of a request arrive one by one. Each is a *reader* of the same search."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
@@ -46,17 +46,17 @@ class BeamSearches:
         return [(reader, error) for reader in search.readers]
 
     def advance(self, offered: Iterable[Sequence]) -> list[Outcome]:
-        """Move on each search whose beams have all made their offers, in this step or before."""
+        """Advance each search whose beams have all offered their candidates, now or earlier."""
         outcomes: list[Outcome] = []
         in_this_step = {beam: self.of_beam[beam] for beam in offered if beam in self.of_beam}
         for search in dict.fromkeys(in_this_step.values()):
             if not search.has_all_offers:
                 continue
-            parents, heirless = list(search.beams), in_this_step.keys() & search.beams.keys()
+            parents, childless = list(search.beams), in_this_step.keys() & search.beams.keys()
             for parent, child in search.advance():
                 self.of_beam[child] = search
-                if parent in heirless:
-                    heirless.remove(parent)
+                if parent in childless:
+                    childless.remove(parent)
                     self._scheduler.hand_over(parent, child)
                 else:  # it finds all but its last page in the prefix cache
                     self._scheduler.add(child, first=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from endstop.contract.completion import TopLogprobs
-from endstop.contract.errors import SamplingError
+from endstop.contract.errors import NOT_FINITE, SamplingError
 from endstop.contract.sample import Chunk, Sample
 from endstop.engine.sequence import Sequence
 from endstop.kernels import layout as at
@@ -76,16 +76,12 @@ class BeamSearch:
     ) -> None:
         """Take one beam's result from `best_next`, with the finish reason of each token."""
         if any(math.isnan(score) for score, _ in logprobs):
-            raise SamplingError("The logits hold NaN or infinity.")
+            raise SamplingError(NOT_FINITE)
         path = self.beams[beam]
-        options = [
-            each
-            for each in zip(token_ids, logprobs, judgements, strict=True)
-            if each[1][0] > -math.inf
-        ]
-        top = raw_top or {
-            token: each[1] for token, each, _ in options[: self.sample.params.logprobs]
-        }
+        offered = zip(token_ids, logprobs, judgements, strict=True)
+        options = [each for each in offered if each[1][0] > -math.inf]
+        likeliest = options[: self.sample.params.logprobs]
+        top = raw_top or {token: reported for token, (_, reported), _ in likeliest}
         self._offers[beam] = [
             Candidate(
                 beam,
@@ -102,12 +98,9 @@ class BeamSearch:
         offered = [each for beam in self.beams for each in self._offers[beam]]
         ranked = sorted(offered, key=lambda each: -each.path.score)
         # As in transformers, an ending counts only among the best `beam_width` candidates.
-        self._finished += [
-            each.path for each in ranked[: params.beam_width] if each.reason != at.GOES_ON
-        ]
-        self._finished = sorted(self._finished, key=lambda p: -self._rank(p.score, p.length))[
-            : params.n
-        ]
+        self._finished += [c.path for c in ranked[: params.beam_width] if c.reason != at.GOES_ON]
+        self._finished.sort(key=lambda path: -self._rank(path.score, path.length))
+        del self._finished[params.n :]
         going_on = [each for each in ranked if each.reason == at.GOES_ON][: params.beam_width]
         self.beams, self._offers, family = {}, {}, []
         for each in going_on if going_on and self._could_win(going_on[0].path) else ():
@@ -144,6 +137,6 @@ class BeamSearch:
         params = self.sample.params
         if len(self._finished) < params.n:
             return True
-        kindest_length = self.sample.max_tokens if params.length_penalty > 0 else best.length
+        best_length = self.sample.max_tokens if params.length_penalty > 0 else best.length
         worst = self._finished[-1]
-        return self._rank(best.score, kindest_length) > self._rank(worst.score, worst.length)
+        return self._rank(best.score, best_length) > self._rank(worst.score, worst.length)

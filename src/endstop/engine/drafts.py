@@ -81,7 +81,7 @@ class DraftModel:
             self._pool.release(shadow)
 
     def _follow(self, sequence: Sequence, count: int) -> bool:
-        """Bring the shadow in line with the tokens that were kept, and make room for a draft."""
+        """Match the draft model's copy of the sequence to the accepted tokens, and make room."""
         token_ids = sequence.token_ids
         if len(token_ids) + count > self._context_length or max(token_ids) >= self._vocab_size:
             return False

@@ -56,9 +56,8 @@ class Engine:
         context_length: int,
     ) -> None:
         self.runner, self.context_length = runner, context_length
-        self.scheduler = Scheduler(
-            pool, options.max_batch_tokens, options.max_sequences, runner.splits_prompts
-        )
+        limits = options.max_batch_tokens, options.max_sequences
+        self.scheduler = Scheduler(pool, *limits, runner.splits_prompts)
         self.steps = 0
         self._weights, self._version = weights, "default"  # as vLLM and SGLang name theirs
         self._pool, self._drafter, self._draft_tokens = pool, drafter, options.draft_tokens
@@ -108,13 +107,10 @@ class Engine:
         return outcomes
 
     def _sample(self, work: list[_Work], logits: torch.Tensor) -> list[Outcome]:
-        """Draw and judge each sequence's next tokens, and make each beam's offers."""
-        sampled = [
-            each for each in work if each.rows and each.span.sequence not in self._searches.of_beam
-        ]
-        beams = [
-            each for each in work if each.rows and each.span.sequence in self._searches.of_beam
-        ]
+        """Draw and judge each sequence's next tokens, and collect each beam's candidates."""
+        of_beam = self._searches.of_beam
+        sampled = [each for each in work if each.rows and each.span.sequence not in of_beam]
+        beams = [each for each in work if each.rows and each.span.sequence in of_beam]
         rows = [row for each in sampled for row in each.rows]
         draws = sample_batch(_logits_of(sampled, logits), rows, self._kernels.sample)
         offers = [best_next(logits[b.first_row], b.rows[0], b.span.sequence.sample) for b in beams]
@@ -128,11 +124,9 @@ class Engine:
             _score_prompt(each, logits)
             each.span.sequence.computed = each.span.stop
         drawn = iter(draws.to_host())
-        outcomes = [
-            outcome
-            for each in sampled
-            for outcome in self._keep(each, list(islice(drawn, len(each.rows))), next(judgements))
-        ]
+        outcomes = []
+        for each in sampled:
+            outcomes += self._keep(each, list(islice(drawn, len(each.rows))), next(judgements))
         for beam, (token_ids, logprobs) in zip(beams, offers, strict=True):
             judged = list(islice(judgements, len(token_ids)))
             self._offer(beam, logits[beam.first_row], token_ids.tolist(), logprobs.tolist(), judged)
@@ -186,10 +180,8 @@ class Engine:
                 sequence.append(token)
         except SamplingError as error:
             work.error = error
-        sequence.computed, sequence.stop_state = (
-            len(sequence.token_ids) - 1,
-            judgement[at.NEW_STATE],
-        )
+        sequence.computed = len(sequence.token_ids) - 1
+        sequence.stop_state = judgement[at.NEW_STATE]
         if judgement[at.REASON] == at.FAILED and isinstance(failure := drawn[kept], SamplingError):
             work.error = failure
         elif judgement[at.REASON] != at.GOES_ON:
@@ -210,17 +202,15 @@ class Engine:
         if params.logprobs and params.logprobs_mode == "raw":
             raw_top = top_logprobs(logits.float().log_softmax(0), params.logprobs)
         try:
-            self._searches.of_beam[sequence].offer(
-                sequence, token_ids, logprobs, judgements, raw_top
-            )
+            search = self._searches.of_beam[sequence]
+            search.offer(sequence, token_ids, logprobs, judgements, raw_top)
         except SamplingError as error:
             beam.error = error
 
     def _fail(self, sequence: Sequence, error: EndstopError) -> list[Outcome]:
         if sequence.sample.params.beam_width > 1:
-            return (
-                self._searches.fail(sequence, error) if sequence in self._searches.of_beam else []
-            )
+            is_searching = sequence in self._searches.of_beam
+            return self._searches.fail(sequence, error) if is_searching else []
         self.remove(sequence)
         return [(sequence, error)]
 

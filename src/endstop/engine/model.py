@@ -21,7 +21,7 @@ def load_model(
         config = AutoConfig.from_pretrained(name, **source)
         if config.is_encoder_decoder:
             raise ValueError("it is an encoder-decoder model, and the engine runs causal LMs")
-        # transformers' SDPA path drops the cap without a word.
+        # transformers' SDPA path silently ignores attention soft-capping.
         capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
         model, report = AutoModelForCausalLM.from_pretrained(
             name,
@@ -47,5 +47,5 @@ def _device(name: str) -> torch.device:
     if device is None or device.type not in ("cpu", "cuda"):
         raise SettingError(f"device should be auto, cpu, cuda or cuda:N, not {name!r}.")
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise SettingError(f"device is {name!r}, but torch sees no such GPU.")
+        raise SettingError(f"device is {name!r}, but torch sees no such GPU. Try 'auto'.")
     return device

@@ -20,6 +20,8 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 class NativeRunner:
+    """One forward pass for each sequence, with the model's own KV cache."""
+
     name = "native"
 
     def __init__(self, model: Model, cache_use: CacheUse) -> None:
@@ -45,9 +47,8 @@ class NativeRunner:
         stale = self._rope_switch is not None and span.start <= self._rope_switch < span.stop
         if stale or sequence.native_cache is None:
             sequence.native_cache, token_ids = None, sequence.token_ids[: span.stop]
-        logits, sequence.native_cache = self._forward(
-            token_ids, sequence.native_cache, span.logit_count
-        )
+        cache = sequence.native_cache
+        logits, sequence.native_cache = self._forward(token_ids, cache, span.logit_count)
         return logits
 
     def _forward(self, token_ids: list[int], cache: Any, keep: int) -> tuple[torch.Tensor, Any]:

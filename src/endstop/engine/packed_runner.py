@@ -38,6 +38,8 @@ class _Step:
 
 
 class PackedRunner:
+    """One forward pass for all sequences, over the paged KV cache."""
+
     name = "packed"
     splits_prompts = True
 
@@ -55,9 +57,8 @@ class PackedRunner:
 
     @property
     def bytes_per_token(self) -> int:
-        return (
-            sum(each.keys.nbytes + each.values.nbytes for each in self._layers) // self._slot_count
-        )
+        total = sum(layer.keys.nbytes + layer.values.nbytes for layer in self._layers)
+        return total // self._slot_count
 
     def reserve(self, page_count: int) -> None:
         self._slot_count = page_count * PAGE_TOKENS
@@ -78,14 +79,13 @@ class PackedRunner:
         def tensor(values: list[int]) -> torch.Tensor:
             return to_device(np.array(values, np.int64), device)
 
+        attention = PagedAttention(spans, device, self._in_place)
         output = self._model(
             input_ids=tensor(token_ids)[None],
             position_ids=tensor(positions)[None],
             logits_to_keep=tensor(wanted),
             use_cache=False,
-            endstop_step=_Step(
-                PagedAttention(spans, device, self._in_place), self._layers, self._slot_count
-            ),
+            endstop_step=_Step(attention, self._layers, self._slot_count),
         )
         logits: torch.Tensor = output.logits[0]
         return logits

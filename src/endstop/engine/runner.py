@@ -8,8 +8,10 @@ from endstop.engine.sequence import Spans
 
 
 class Runner(Protocol):
+    """Runs the model's forward pass for one step, and owns the KV cache's tensors."""
+
     name: str
-    splits_prompts: bool  # whether a prompt may be computed over several steps
+    splits_prompts: bool  # whether it supports chunked prefill
 
     @property
     def bytes_per_token(self) -> int:

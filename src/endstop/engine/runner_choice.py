@@ -101,9 +101,8 @@ class _Trial:
         generator = torch.Generator().manual_seed(0)
         token_ids = torch.randint(vocab_size, (2, _TRIAL_TOKENS), generator=generator)
         self._token_ids = token_ids.tolist()
-        self._expected = torch.cat(
-            [model(row[None].to(model.device), use_cache=False).logits for row in token_ids]
-        ).float()
+        plain = [model(row[None].to(model.device), use_cache=False).logits for row in token_ids]
+        self._expected = torch.cat(plain).float()
         self._tolerance = 1e-3 if model.dtype == torch.float32 else 0.1
 
     def passes(self, runner: Runner) -> bool:

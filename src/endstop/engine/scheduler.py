@@ -7,7 +7,7 @@ from endstop.engine.sequence import Sequence, Span
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the newest sequence gives its pages up."""
+    """First come, first served. When pages run out, the newest sequence is preempted."""
 
     def __init__(
         self, pool: PagePool, max_batch_tokens: int, max_sequences: int, splits_prompts: bool

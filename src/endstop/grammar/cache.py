@@ -22,6 +22,8 @@ _Key = tuple[str, str]
 
 
 class GrammarCache:
+    """An LRU cache of compiled grammars for one vocabulary."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._compiler: Compiler | None = None

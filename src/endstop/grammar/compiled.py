@@ -78,7 +78,7 @@ class Grammar:
         self._vocabulary = vocabulary
 
     def cursor(self, sample: Sample) -> "GrammarCursor":
-        """A cursor that stands after the sample's output so far."""
+        """A cursor positioned after the sample's output so far."""
         cursor = GrammarCursor(xgrammar.GrammarMatcher(self._compiled), self._vocabulary, sample)
         for token in sample.output_token_ids:
             cursor.consume(token)
@@ -125,7 +125,7 @@ class GrammarCursor:
                 "which is in the stop set. Change the grammar or stop_token_ids."
             )
         else:
-            raise SamplingError("The grammar allows no next token, and no stop token can end it.")
+            raise SamplingError("The grammar allows no next token, not even a stop. Change it.")
         return allowed
 
     def fork(self) -> "GrammarCursor":

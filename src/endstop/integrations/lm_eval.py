@@ -47,12 +47,9 @@ class EndstopLM(TemplateLM):  # type: ignore[misc]
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
     ) -> list[int]:
-        checkpoint = self.llm.checkpoint
-        return (
-            checkpoint.encode(string)
-            if add_special_tokens is False or not string
-            else checkpoint.render(string)
-        )
+        if add_special_tokens is False or not string:
+            return self.llm.checkpoint.encode(string)
+        return self.llm.checkpoint.render(string)
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         done = self.llm.generate([self._request(*each.args) for each in requests])
@@ -64,18 +61,16 @@ class EndstopLM(TemplateLM):  # type: ignore[misc]
         totals = []
         for request in requests:
             token_ids = self.tok_encode(request.args[0])
-            windows = get_rolling_token_windows(
-                token_ids, self.prefix_token_id, self.max_length - 2, 1
-            )
+            longest = self.max_length - 2
+            windows = get_rolling_token_windows(token_ids, self.prefix_token_id, longest, 1)
             scored = self._loglikelihood_tokens([(None, *make_disjoint_window(w)) for w in windows])
             totals.append(sum(logprob for logprob, _ in scored))
         return totals
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         prompts = [(context + ending)[1 - self.max_length :] for _, context, ending in requests]
-        done = self.llm.generate(
-            prompts, greedy=True, max_tokens=1, min_tokens=0, n=1, prompt_logprobs=1
-        )
+        settings = {"greedy": True, "max_tokens": 1, "min_tokens": 0, "n": 1, "prompt_logprobs": 1}
+        done = self.llm.generate(prompts, settings)
         results = []
         for (_key, _context, ending), each in zip(requests, done, strict=True):
             start = len(each.prompt_token_ids) - 1 - len(ending)
@@ -86,19 +81,11 @@ class EndstopLM(TemplateLM):  # type: ignore[misc]
 
     def _request(self, context: str, generation: dict[str, Any]) -> Request:
         settings = dict(normalize_gen_kwargs(generation, _DEFAULT_NEW_TOKENS))
-        stop, budget = (
-            [each for each in settings.pop("until") if each],
-            settings.pop("max_gen_toks"),
-        )
+        stop = [each for each in settings.pop("until") if each]
+        budget = settings.pop("max_gen_toks")
         if budget >= self.max_length:
-            raise SettingError(f"max_gen_toks ({budget}) leaves no room for a prompt.")
+            raise SettingError(f"max_gen_toks ({budget}) leaves no room for a prompt. Lower it.")
         # As the harness's own models do, it keeps the end of a prompt that is too long.
         prompt = self.tok_encode(context)[budget - self.max_length :]
-        return Request(
-            prompt,
-            greedy=not settings.pop("do_sample"),
-            stop=stop,
-            max_tokens=budget,
-            n=1,
-            **settings,
-        )
+        greedy = not settings.pop("do_sample")
+        return Request(prompt, greedy=greedy, stop=stop, max_tokens=budget, n=1, **settings)

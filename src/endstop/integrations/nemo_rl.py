@@ -18,9 +18,8 @@ class NemoGeneration:
 
     def __init__(self, llm: LLM, pad_token_id: int | None = None) -> None:
         self.llm = llm
-        self._pad = (
-            llm.checkpoint.tokenizer.pad_token_id or 0 if pad_token_id is None else pad_token_id
-        )
+        default = llm.checkpoint.tokenizer.pad_token_id or 0
+        self._pad = default if pad_token_id is None else pad_token_id
 
     def generate(self, data: Mapping[str, Any], greedy: bool = False) -> Any:
         return self._batch(self.llm.generate(_requests(data, greedy)))
@@ -44,9 +43,8 @@ class NemoGeneration:
     def _batch(self, completions: list[Completion]) -> Any:
         """Prompt and output are contiguous, then padded. A logprob stands at its own token."""
         lengths = [len(each.prompt_token_ids) + len(each.token_ids) for each in completions]
-        output_ids = torch.full(
-            (len(completions), max(lengths, default=0)), self._pad, dtype=torch.long
-        )
+        shape = len(completions), max(lengths, default=0)
+        output_ids = torch.full(shape, self._pad, dtype=torch.long)
         logprobs = torch.zeros(output_ids.shape, dtype=torch.float32)
         for row, (each, length) in enumerate(zip(completions, lengths, strict=True)):
             output_ids[row, :length] = torch.tensor(each.prompt_token_ids + each.token_ids)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from endstop.contract.errors import SamplingError
+from endstop.contract.errors import ALL_BANNED, NOT_FINITE, SamplingError
 from endstop.contract.params import FILTERS
 from endstop.kernels import layout as at
 from endstop.sampling.edits import edit_logits, has_edits
@@ -19,10 +19,7 @@ from endstop.sampling.transfer import to_device
 SampleKernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], None]
 
 MODE_CODES = {"raw": at.RAW, "tempered": at.TEMPERED, "processed": at.PROCESSED}
-FAILURES = {
-    at.NOT_FINITE: "The logits hold NaN or infinity.",
-    at.ALL_BANNED: "Every token is banned, so none can be sampled.",
-}
+FAILURES = {at.NOT_FINITE: NOT_FINITE, at.ALL_BANNED: ALL_BANNED}
 
 
 @dataclass
@@ -57,9 +54,8 @@ class Draws:
 def sample_batch(logits: torch.Tensor, rows: Sequence[Row], kernel: SampleKernel) -> Draws:
     """logits: [rows, vocabulary]. They are left as they are."""
     logits, size = logits.float().contiguous(), logits.shape[1]
-    with_edits = {
-        n: place for place, n in enumerate(n for n, row in enumerate(rows) if has_edits(row))
-    }
+    edited_rows = [number for number, row in enumerate(rows) if has_edits(row)]
+    with_edits = {number: place for place, number in enumerate(edited_rows)}
     edited = logits.new_empty(len(with_edits), size)
     for number, place in with_edits.items():
         edit_logits(edited[place].copy_(logits[number]), rows[number])
@@ -73,10 +69,8 @@ def sample_batch(logits: torch.Tensor, rows: Sequence[Row], kernel: SampleKernel
     for number, row in enumerate(rows):
         if row.params.logprobs:
             is_raw = row.params.logprobs_mode == "raw" or number not in with_edits
-            source, result = (
-                logits[number] if is_raw else edited[with_edits[number]],
-                results[number],
-            )
+            source = logits[number] if is_raw else edited[with_edits[number]]
+            result = results[number]
             token_ids = _likeliest_ids(source, min(row.params.logprobs, size))
             values = source[token_ids]
             logprobs = (values.double() - result[at.PEAK]) / result[at.SCALE] - result[at.LOG_TOTAL]

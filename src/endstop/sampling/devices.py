@@ -20,6 +20,8 @@ from endstop.sampling.row import Draw, Row
 
 @dataclass(frozen=True)
 class Kernels:
+    """One device's sampling kernel and finish kernel."""
+
     sample: SampleKernel
     finish: FinishKernel
 
@@ -69,9 +71,8 @@ def _check_sampler(kernel: SampleKernel, device: torch.device) -> None:
         SamplingParams(temperature=0.7, top_p=0.9, logprobs_mode="processed"),
         SamplingParams(temperature=1.5, top_k=20, min_p=0.05, logprobs_mode="tempered"),
     ]
-    rows = [
-        Row(resolve(each, SamplingParams(logprobs=0)), seed) for seed, each in enumerate(layers)
-    ]
+    scored = SamplingParams(logprobs=0)
+    rows = [Row(resolve(each, scored), seed) for seed, each in enumerate(layers)]
     logits = 3 * torch.randn(len(rows), 5003, generator=torch.Generator().manual_seed(0))
     draws = sample_batch(logits.to(device), rows, kernel).to_host()
     for draw, expected in zip(draws, map(sample_row, logits, rows), strict=True):

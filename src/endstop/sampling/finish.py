@@ -29,6 +29,8 @@ class Run(NamedTuple):
 
 
 class Finisher:
+    """Runs the finish kernel, which checks stop ids, stop strings and length on the device."""
+
     def __init__(
         self, vocabulary: Vocabulary, size: int, device: torch.device, kernel: FinishKernel
     ) -> None:
@@ -55,19 +57,12 @@ class Finisher:
             extent = len(drafted), len(run.draft) + 1
             table.append((self._offsets[own], run.state, run.position, *limits, *extent))
             drafted += [*run.draft, -1]
-        judgements = torch.empty(
-            len(runs), at.JUDGEMENT_WIDTH, dtype=torch.int32, device=self._device
-        )
+        judgements = token_ids.new_empty(len(runs), at.JUDGEMENT_WIDTH, dtype=torch.int32)
         if runs:
-            self._kernel(
-                token_ids,
-                to_device(np.array(drafted, np.int64), self._device),
-                to_device(np.array(table, np.int32), self._device),
-                self._tables,
-                self._byte_starts,
-                self._token_bytes,
-                judgements,
-            )
+            drafts = to_device(np.array(drafted, np.int64), self._device)
+            rows = to_device(np.array(table, np.int32), self._device)
+            vocabulary = self._byte_starts, self._token_bytes
+            self._kernel(token_ids, drafts, rows, self._tables, *vocabulary, judgements)
         return judgements
 
     def _upload(self, in_use: set[_Stops]) -> None:

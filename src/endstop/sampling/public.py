@@ -20,6 +20,8 @@ TokenLists = Sequence[Sequence[int]] | torch.Tensor
 
 
 class Sampled(NamedTuple):
+    """What `sample` returns."""
+
     token_ids: torch.Tensor  # [rows], int64
     logprobs: torch.Tensor | None  # [rows], float32, NaN in a row that did not ask; or no row did
 

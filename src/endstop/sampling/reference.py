@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from endstop.contract.errors import SamplingError
+from endstop.contract.errors import ALL_BANNED, NOT_FINITE, SamplingError
 from endstop.contract.params import SamplingParams
 from endstop.sampling.edits import edit_logits
 from endstop.sampling.logprobs import top_logprobs
@@ -19,9 +19,9 @@ def sample_row(logits: torch.Tensor, row: Row) -> Draw:
     edit_logits(edited, row)
     peak = float(edited.max())
     if peak == -math.inf:
-        raise SamplingError("Every token is banned, so none can be sampled.")
+        raise SamplingError(ALL_BANNED)
     if not math.isfinite(peak):
-        raise SamplingError("The logits hold NaN or infinity.")
+        raise SamplingError(NOT_FINITE)
 
     # With the peak at 0, no positive temperature overflows.
     tempered = processed = edited.double() - peak

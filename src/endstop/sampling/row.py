@@ -13,6 +13,8 @@ from endstop.contract.params import SamplingParams
 
 @dataclass(slots=True)
 class Row:
+    """The settings and history that apply to one row of logits."""
+
     params: SamplingParams  # resolved
     seed: int = 0
     position: int = 0  # counts output tokens
@@ -25,6 +27,8 @@ class Row:
 
 @dataclass(slots=True)
 class Draw:
+    """One sampled token, with the logprobs that were asked for."""
+
     token_id: int
     logprob: float | None = None
     top_logprobs: TopLogprobs | None = None

@@ -145,7 +145,7 @@ class _Routes:
                 raise SettingError("Give either prompt or messages.")
             if body.prompt is None:
                 return self._checkpoint.render(self._renderer.chat_request(body))
-            prompt = self._renderer.text_prompt(body.prompt, body.add_special_tokens)
+            prompt = self._renderer.prompt_of(body.prompt, body.add_special_tokens)
             return self._checkpoint.render(prompt) if body.prompt else []
 
         token_ids = await self._work(body, request, tokens)
@@ -164,10 +164,8 @@ class _Routes:
     ) -> Response:
         assert self._generator
         rendered = await self._work(body, request, lambda: self._renderer.render(body))
-        reply_format = Reply(
-            rendered, self._checkpoint, self._model, _new_id(body), int(time.time())
-        )
-        return Generation(self._generator, body, rendered.requests, reply_format)
+        reply = Reply(rendered, self._checkpoint, self._model, _new_id(body), int(time.time()))
+        return Generation(self._generator, body, rendered.requests, reply)
 
     async def _generate_bodies(
         self, body: bodies.CompletionBody | bodies.ChatBody, request: Request
@@ -175,10 +173,8 @@ class _Routes:
         rendered = await self._work(body, request, lambda: self._renderer.render(body))
         shared = body.model_dump(include={"stream_options", "return_token_ids"})
         shared |= {"model": self._model, "stream": bool(body.stream)}
-        return [
-            {"request_id": _new_id(body), **spellings.to_generate_body(each), **shared}
-            for each in rendered.requests
-        ]
+        own = map(spellings.to_generate_body, rendered.requests)
+        return [{"request_id": _new_id(body), **each, **shared} for each in own]
 
     async def _work(self, body: bodies.Body, request: Request, work: Callable[[], _T]) -> _T:
         self._check_model(body.model)
@@ -187,7 +183,7 @@ class _Routes:
 
     def _check_model(self, name: str | None) -> None:
         if name and name not in (self._model, PurePath(self._model).name):
-            raise HttpError(404, f"This server has {self._model!r}, not {quote(name)}.")
+            raise HttpError(404, f"This server has {self._model!r}, not {quote(name)}. Use that.")
 
     def _card(self) -> dict[str, Any]:
         return {

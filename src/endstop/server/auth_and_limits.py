@@ -14,6 +14,8 @@ _OPEN_ROUTES = {"/health", "/metrics", "/docs", "/openapi.json"}
 
 
 class AuthAndLimits:
+    """ASGI middleware that checks the API key and the body's size, and times each request."""
+
     def __init__(
         self, app: ASGIApp, metrics: Metrics, api_key: str | None, max_body_bytes: int
     ) -> None:
@@ -52,6 +54,5 @@ class AuthAndLimits:
 
     def _is_authorised(self, headers: Headers) -> bool:
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        return self._api_key is None or (
-            scheme.lower() == "bearer" and hmac.compare_digest(key.encode("latin-1"), self._api_key)
-        )
+        key_bytes = key.encode("latin-1") if scheme.lower() == "bearer" else b""
+        return self._api_key is None or hmac.compare_digest(key_bytes, self._api_key)

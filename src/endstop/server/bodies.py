@@ -15,20 +15,28 @@ def _list_settings(schema: dict[str, Any]) -> None:
 
 
 class StreamOptions(BaseModel):
+    """Which chunks of a stream carry `usage`."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
 class Body(BaseModel):
+    """Any request. `model` may be left out."""
+
     model: str | None = None
 
 
 class Streamable(Body):
+    """A request whose reply may be server-sent events."""
+
     stream: bool | None = None
     stream_options: StreamOptions | None = None
 
 
 class OpenAiBody(Streamable):
+    """What completions and chat share. Fields not named here are settings."""
+
     model_config = ConfigDict(extra="allow", json_schema_extra=_list_settings)
 
     response_format: dict[str, Any] | None = None
@@ -38,6 +46,8 @@ class OpenAiBody(Streamable):
 
 
 class CompletionBody(OpenAiBody):
+    """The body of /v1/completions."""
+
     prompt: str | list[str] | TokenIds | list[TokenIds]
     echo: bool | None = None
     logprobs: StrictInt | StrictBool | None = None
@@ -45,6 +55,8 @@ class CompletionBody(OpenAiBody):
 
 
 class Chat(BaseModel):
+    """Messages, and all else that the chat template is given."""
+
     messages: list[dict[str, Any]] | None = None
     tools: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -55,6 +67,8 @@ class Chat(BaseModel):
 
 
 class ChatBody(OpenAiBody, Chat):
+    """The body of /v1/chat/completions."""
+
     messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
     logprobs: bool | None = None
     top_logprobs: StrictInt | None = None
@@ -63,15 +77,21 @@ class ChatBody(OpenAiBody, Chat):
 
 
 class TokenizeBody(Body, Chat):
+    """The body of /tokenize: a prompt or messages."""
+
     prompt: str | None = None
     add_special_tokens: bool = True
 
 
 class DetokenizeBody(Body):
+    """The body of /detokenize."""
+
     tokens: TokenIds
 
 
 class GenerateBody(Streamable):
+    """The body of /inference/v1/generate, as in vLLM."""
+
     token_ids: TokenIds
     sampling_params: dict[str, Any] = {}
     cache_salt: Any = None
@@ -83,19 +103,27 @@ class GenerateBody(Streamable):
 
 
 class ScoredToken(BaseModel):
+    """A token id with its logprob."""
+
     token_id: Annotated[int, Field(ge=0)]
     logprob: Logprob
 
 
 class SampledToken(ScoredToken):
+    """A sampled token, with the top logprobs at its position."""
+
     top_logprobs: list[ScoredToken] = []
 
 
 class GeneratedLogprobs(BaseModel):
+    """A generated choice's logprobs, one entry for each token."""
+
     content: list[SampledToken] | None = None
 
 
 class GeneratedChoice(BaseModel):
+    """One sample in a reply of the generate route."""
+
     index: Annotated[int, Field(ge=0)] = 0
     token_ids: TokenIds | None = None
     logprobs: GeneratedLogprobs | None = None
@@ -109,11 +137,15 @@ class GeneratedChoice(BaseModel):
 
 
 class Usage(BaseModel):
+    """The token counts in a reply of the generate route."""
+
     prompt_tokens: int = 0
     completion_tokens: int | None = None
 
 
 class PromptLogprob(BaseModel):
+    """One entry of `prompt_logprobs`, in vLLM's layout."""
+
     logprob: Logprob
 
 
@@ -128,19 +160,37 @@ class Generated(BaseModel):
 
 
 class DerenderBody(Body):
+    """What both derender routes take: the original request, and what generate gave for it."""
+
+    request: CompletionBody | ChatBody | None = None
     stream: bool = False
     generate_chunk: Generated | None = None
     stream_state: dict[str, Any] | None = None
-
-
-class CompletionDerenderBody(DerenderBody):
-    generate_responses: list[Generated] | None = None
-    completion_request: CompletionBody | None = None
     prompt_tokens: list[int] | int | None = None
     prompt_index: Annotated[int, Field(ge=0)] = 0  # which prompt a stream's chunk belongs to
 
+    @property
+    def responses(self) -> list[Generated]:
+        raise NotImplementedError
+
+
+class CompletionDerenderBody(DerenderBody):
+    """The body of /v1/completions/derender."""
+
+    request: CompletionBody | None = Field(None, alias="completion_request")
+    generate_responses: list[Generated] | None = None
+
+    @property
+    def responses(self) -> list[Generated]:
+        return self.generate_responses or []
+
 
 class ChatDerenderBody(DerenderBody):
+    """The body of /v1/chat/completions/derender."""
+
+    request: ChatBody | None = Field(None, alias="chat_request")
     generate_response: Generated | None = None
-    chat_request: ChatBody | None = None
-    prompt_tokens: int | None = None
+
+    @property
+    def responses(self) -> list[Generated]:
+        return [self.generate_response] if self.generate_response else []

@@ -1,26 +1,25 @@
 """`ChoiceDelta`: the next part of one choice, whether it comes from an LLM or from the wire."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 from endstop.backends.outside.connection import NO_MASS
 from endstop.contract.completion import Completion, Delta, TopLogprobs
+from endstop.contract.token_columns import TokenColumns
 
 # What a choice adds to OpenAI's fields, where they apply.
 DETAILS = ("seed", "grammar_complete", "approximate", "logprobs_mode")
 
 
 @dataclass(slots=True)
-class ChoiceDelta:
+class ChoiceDelta(TokenColumns):
     """The next text and tokens of one choice, and at the end why it finished."""
 
+    _: KW_ONLY
     prompt_index: int
     index: int
     text: str
-    token_ids: list[int]
-    logprobs: list[float] | None
-    top_logprobs: list[TopLogprobs] | None
     finish_reason: str | None = None
     stop_reason: str | int | None = None
     details: dict[str, Any] = field(default_factory=dict)
@@ -28,14 +27,8 @@ class ChoiceDelta:
 
     @classmethod
     def of(cls, part: Delta | Completion) -> "ChoiceDelta":
-        delta = cls(
-            part.request_index,
-            part.index,
-            part.text,
-            part.token_ids,
-            part.logprobs,
-            part.top_logprobs,
-        )
+        columns = part.token_ids, part.logprobs, part.top_logprobs
+        delta = cls(*columns, prompt_index=part.request_index, index=part.index, text=part.text)
         whole = part.completion if isinstance(part, Delta) else part
         if whole is None:
             # Each delta says it, since a client may close the stream before the last.
@@ -44,19 +37,19 @@ class ChoiceDelta:
         delta.finish_reason, delta.stop_reason = whole.finish_reason, whole.stop_reason
         delta.details = details_of(whole)
         if whole.prompt_logprobs is not None:
-            scored = scored_rows(
-                whole.prompt_token_ids[1:], whole.prompt_logprobs, whole.prompt_top_logprobs
-            )
-            delta.prompt_logprobs = scored
+            scores = whole.prompt_logprobs, whole.prompt_top_logprobs
+            delta.prompt_logprobs = scored_rows(whole.prompt_token_ids[1:], *scores)
         return delta
 
+    def choice_fields(self, index: int) -> dict[str, Any]:
+        """What a choice has on every route."""
+        ending = {"finish_reason": self.finish_reason, "stop_reason": self.stop_reason}
+        return {"index": index, "logprobs": None, **ending, **self.details}
+
     def emptied(self) -> "ChoiceDelta":
-        """Just what it says of the prompt."""
-        ending: dict[str, Any] = {
-            "finish_reason": self.finish_reason and "length",
-            "stop_reason": None,
-        }
-        return replace(self, text="", token_ids=[], logprobs=[], top_logprobs=None, **ending)
+        """Without its output, for a request that only echoes the prompt."""
+        finish_reason = self.finish_reason and "length"
+        return replace(self.sliced(0, 0), text="", finish_reason=finish_reason, stop_reason=None)
 
 
 def details_of(source: object) -> dict[str, Any]:
@@ -92,7 +85,5 @@ def usage(prompt_tokens: int, completion_tokens: int) -> dict[str, int]:
 
 def wire_prompt_logprobs(rows: list[TopLogprobs]) -> list[Any]:
     """vLLM's layout, where the first token has none."""
-    return [
-        None,
-        *({str(token): {"logprob": value} for token, value in row.items()} for row in rows),
-    ]
+    scored = [{str(token): {"logprob": value} for token, value in row.items()} for row in rows]
+    return [None, *scored]

@@ -12,6 +12,8 @@ _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_
 
 
 class HttpError(errors.EndstopError):
+    """An error of the HTTP layer itself, with its status."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status

@@ -76,9 +76,7 @@ class Generation(Response):
         generator = self._generator
         self._unfinished = samples = len(self._requests) * self._params.n
         if generator.in_flight and generator.in_flight + samples > generator.max_queue:
-            full = HttpError(
-                429, f"The queue of {generator.max_queue:,} samples is full. Try again later."
-            )
+            full = HttpError(429, f"The queue of {generator.max_queue:,} samples is full. Retry.")
             await error_response(full)(scope, receive, send)
             return
         generator.in_flight += samples
@@ -86,9 +84,8 @@ class Generation(Response):
         gone = asyncio.ensure_future(receive())  # with the body read, only a disconnect can come
         try:
             while not (work.done() or gone.done() or self._has_stalled()):
-                await asyncio.wait(
-                    [work, gone], timeout=STALLED_READER_SECONDS / 4, return_when="FIRST_COMPLETED"
-                )
+                patience = STALLED_READER_SECONDS / 4
+                await asyncio.wait([work, gone], timeout=patience, return_when="FIRST_COMPLETED")
         finally:
             work.cancel()
             gone.cancel()
@@ -144,10 +141,8 @@ class Generation(Response):
     def _event(self, delta: ChoiceDelta) -> dict[str, Any]:
         before, event = self._format.completion_tokens, self._format.chunk([delta])
         if self._options.continuous_usage_stats:  # as in vLLM, each choice has a count of its own
-            choice, prompt = (
-                (delta.prompt_index, delta.index),
-                self._requests[delta.prompt_index].prompt,
-            )
+            choice = delta.prompt_index, delta.index
+            prompt = self._requests[delta.prompt_index].prompt
             self._tokens_sent[choice] += self._format.completion_tokens - before
             event["usage"] = usage(len(prompt), self._tokens_sent[choice])
         return event

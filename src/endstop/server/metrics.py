@@ -8,6 +8,8 @@ _SECONDS = (0.01, 0.05, 0.25, 1, 2.5, 10, 30, 100, 300, 1000)
 
 
 class Metrics:
+    """One server's counters and histograms."""
+
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)

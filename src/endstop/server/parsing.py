@@ -13,6 +13,8 @@ THINK, END_THINK, CALL, END_CALL = TAGS = "<think>", "</think>", "<tool_call>", 
 
 
 class Parsed(NamedTuple):
+    """What one piece of text adds to a chat message."""
+
     reasoning: list[str]
     content: list[str]
     calls: list[tuple[str, str]]  # name, and arguments as JSON
@@ -107,6 +109,6 @@ def _as_call(text: str) -> tuple[str, str] | None:
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         return None
     arguments = call.get("arguments", call.get("parameters", {}))
-    return call["name"], arguments if isinstance(arguments, str) else json.dumps(
-        arguments, ensure_ascii=False
-    )
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    return call["name"], arguments

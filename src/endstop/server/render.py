@@ -34,7 +34,7 @@ class Policy:
                 return config
         allowed = " or ".join(dict.fromkeys(str(_sampling_values(each)) for each in configs))
         asked = _sampling_values(self.params, own)
-        raise SettingError(f"This server enforces {allowed}, and the request asks for {asked}.")
+        raise SettingError(f"This server enforces {allowed}, not {asked}. Leave those values out.")
 
 
 @dataclass(frozen=True)
@@ -64,15 +64,15 @@ class Renderer:
         config = self.policy.config_for(request.params)
         return prepare(self.checkpoint, self.context_length, request, config)
 
-    def text_prompt(self, text: str, add_special_tokens: bool) -> str | list[int]:
-        return text if add_special_tokens else self.checkpoint.encode(text)
+    def prompt_of(self, given: str | list[int], add_special_tokens: bool) -> str | list[int]:
+        is_bare_text = isinstance(given, str) and not add_special_tokens
+        return self.checkpoint.encode(str(given)) if is_bare_text else given
 
     def chat_request(self, chat: Chat, params: SamplingParams | None = None) -> Request:
         """Earlier turns keep their exact ids, where the messages carry them."""
         names = {"add_generation_prompt", "continue_final_message", "reasoning_effort"}
-        arguments = (chat.chat_template_kwargs or {}) | chat.model_dump(
-            include=names, exclude_none=True
-        )
+        own = chat.model_dump(include=names, exclude_none=True)
+        arguments = (chat.chat_template_kwargs or {}) | own
         messages, prefix = chat.messages or [], chat.required_prefix_token_ids
         for place, message in reversed(list(enumerate(messages))):
             if message.get("role") == "assistant" and (prefix := prefix or _recorded_ids(message)):
@@ -87,24 +87,18 @@ class Renderer:
         return Request(messages, params, tools=chat.tools, chat_template_kwargs=arguments)
 
     def _completion(self, body: CompletionBody) -> Rendered:
-        top_count = (
-            0 if body.logprobs is True else None if body.logprobs is False else body.logprobs
-        )
+        asked = body.logprobs
+        top_count = 0 if asked is True else None if asked is False else asked
         settings = spellings.settings_of(body)
         if only_echoes := bool(body.echo) and settings.get("max_tokens") == 0:
             settings["max_tokens"] = 1
-        own = as_params(
-            settings,
-            logprobs=top_count,
-            prompt_logprobs=top_count if body.echo else None,
-        )
+        of_prompt = top_count if body.echo else None
+        own = as_params(settings, logprobs=top_count, prompt_logprobs=of_prompt)
         given: Any = body.prompt
         one = isinstance(given, str) or not given or isinstance(given[0], int)
         prompts, requests = [given] if one else given, []
         for each in prompts:
-            prompt = (
-                self.text_prompt(each, body.add_special_tokens) if isinstance(each, str) else each
-            )
+            prompt = self.prompt_of(each, body.add_special_tokens)
             requests.append(self.prepare(Request(prompt, own)))
             if len(prompts) * requests[0].resolved.n > MAX_SAMPLES:
                 raise SettingError(
@@ -166,16 +160,14 @@ def _forced_call_schema(body: ChatBody) -> dict[str, Any] | None:
     if body.tool_choice in (None, "none", "auto"):
         return None
     functions = [tool.get("function") for tool in body.tools or ()]
-    named = [
-        each for each in functions if isinstance(each, dict) and isinstance(each.get("name"), str)
-    ]
+    named = [f for f in functions if isinstance(f, dict) and isinstance(f.get("name"), str)]
     match body.tool_choice:
         case {"function": {"name": name}}:
             named = [each for each in named if each["name"] == name]
         case dict():
             named = []
     if not named:
-        raise SettingError("tool_choice names no function that is in tools.")
+        raise SettingError("tool_choice names no function that is in tools. Add it there.")
     schemas = [each.get("parameters") or {"type": "object"} for each in named]
     calls = [
         {
@@ -186,12 +178,6 @@ def _forced_call_schema(body: ChatBody) -> dict[str, Any] | None:
         for each, schema in zip(named, schemas, strict=True)
     ]
     # References inside a function's parameters point at the root.
-    shared = [
-        each["$defs"]
-        for each in schemas
-        if isinstance(each, dict) and isinstance(each.get("$defs"), dict)
-    ]
-    return {
-        "anyOf": calls,
-        "$defs": {name: schema for each in shared for name, schema in each.items()},
-    }
+    defs = [each.get("$defs") for each in schemas if isinstance(each, dict)]
+    shared = {k: v for each in defs if isinstance(each, dict) for k, v in each.items()}
+    return {"anyOf": calls, "$defs": shared}

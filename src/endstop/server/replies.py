@@ -52,12 +52,10 @@ class Reply:
         return self.chunk([]) | {"usage": usage(self.prompt_tokens, self.completion_tokens)}
 
     def _envelope(self, deltas: Iterable[ChoiceDelta], streamed: bool) -> dict[str, Any]:
-        chat_kind = "chat.completion.chunk" if streamed else "chat.completion"
+        kind = "chat.completion.chunk" if streamed else "chat.completion"
         choices: list[dict[str, Any]] = []
-        reply = self._head | {
-            "object": chat_kind if self._is_chat else "text_completion",
-            "choices": choices,
-        }
+        reply = self._head | {"object": kind if self._is_chat else "text_completion"}
+        reply["choices"] = choices
         for delta in map(ChoiceDelta.emptied, deltas) if self._rendered.only_echoes else deltas:
             index = delta.prompt_index * self._rendered.params.n + delta.index
             prompt, is_first = self._rendered.prompts[delta.prompt_index], index not in self.states
@@ -65,13 +63,7 @@ class Reply:
                 parser = self._rendered.parser
                 self.states[index] = ChoiceState(parser=parser and parser.model_copy())
             self.completion_tokens += len(delta.token_ids)
-            choice = {
-                "index": index,
-                "logprobs": None,
-                "finish_reason": delta.finish_reason,
-                "stop_reason": delta.stop_reason,
-                **delta.details,
-            }
+            choice = delta.choice_fields(index)
             if self._is_chat:
                 self._fill_chat(choice, delta, self.states[index], is_first, streamed)
             else:
@@ -99,21 +91,15 @@ class Reply:
             unscored: list[TopLogprobs | None] = [None] * len(prompt)
             rows = ([None, *delta.prompt_logprobs] if delta.prompt_logprobs else unscored) + rows
         if self._shows_logprobs:
-            hidden = (
-                self._vocabulary.special_token_ids
-                if self._rendered.params.skip_special_tokens
-                else ()
-            )
-            offsets += state.advance(
-                b"" if t in hidden else self._bytes(t) for t in delta.token_ids
-            )
+            skips = self._rendered.params.skip_special_tokens
+            hidden = self._vocabulary.special_token_ids if skips else ()
+            shown = [b"" if token in hidden else self._bytes(token) for token in delta.token_ids]
+            scored = zip(token_ids, rows, strict=True)
             choice["logprobs"] = {
                 "tokens": list(map(self._name, token_ids)),
-                "token_logprobs": [
-                    row and row.get(t) for t, row in zip(token_ids, rows, strict=True)
-                ],
+                "token_logprobs": [row and row.get(token) for token, row in scored],
                 "top_logprobs": [row and self._by_name(row) for row in rows],
-                "text_offset": offsets,
+                "text_offset": offsets + state.advance(shown),
             }
 
     def _fill_chat(
@@ -168,16 +154,13 @@ class Reply:
         return scored_rows(delta.token_ids, delta.logprobs or [], delta.top_logprobs)
 
     def _echo(self, number: int) -> tuple[str, list[int]]:
-        """A prompt's text, and its tokens' offsets if they are shown."""
+        """A prompt's text, and its tokens' offsets in it."""
         given, token_ids = getattr(self._body, "prompt", None), self._rendered.prompts[number]
         given = given[number] if isinstance(given, list) else given
         if not isinstance(given, str):
-            return self._vocabulary.text_of(token_ids), TextOffsets().advance(
-                map(self._bytes, token_ids)
-            )
-        return given, offsets_in_text(
-            self._vocabulary, given, token_ids
-        ) if self._shows_logprobs else []
+            offsets = TextOffsets().advance(map(self._bytes, token_ids))
+            return self._vocabulary.text_of(token_ids), offsets
+        return given, offsets_in_text(self._vocabulary, given, token_ids)
 
     def _by_name(self, row: TopLogprobs) -> dict[str, float]:
         return likeliest_by_text((self._name(token), value) for token, value in row.items())

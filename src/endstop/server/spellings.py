@@ -6,13 +6,7 @@ from typing import Any
 from endstop.backends.adapters import vllm
 from endstop.contract.errors import SettingError
 from endstop.contract.names import quote
-from endstop.contract.params import (
-    FILTERS,
-    PENALTIES,
-    SETTINGS,
-    Kind,
-    settings_of_kind,
-)
+from endstop.contract.params import CONSTRAINTS, SETTINGS, Kind, settings_of_kind
 from endstop.contract.request import Request
 from endstop.prepare import PreparedRequest
 from endstop.server.bodies import GenerateBody, OpenAiBody
@@ -26,29 +20,21 @@ _HARMLESS = {
     *("detokenize", "spaces_between_special_tokens", "flat_logprobs"),
 }
 _ONLY_AT = {"best_of": (None, 1), "suffix": (None, ""), "use_beam_search": (None, False)}
-_CONSTRAINT_NAMES = {
-    "json": "json_schema",
-    "regex": "regex",
-    "grammar": "grammar",
-    "choice": "choice",
-}
+_CONSTRAINT_NAMES = {name.removesuffix("_schema"): name for name in CONSTRAINTS}  # vLLM's, to ours
 _ANY_OBJECT = {"type": "object", "additionalProperties": True}
 # What vLLM's sampling_params has a field for. The other settings travel in its extra_args.
-_VLLM_FIELDS = {
-    "n",
-    *settings_of_kind(Kind.DISPLAY, Kind.CONSTRAINT),
-    *filter(vllm.DIALECT.has, SETTINGS),
-}
+_VLLM_FIELDS = {"n", *settings_of_kind(Kind.DISPLAY, Kind.CONSTRAINT)}
+_VLLM_FIELDS |= set(filter(vllm.DIALECT.has, SETTINGS))
 # Like the request's own settings, these are written even at their default. Otherwise
 # the generate route's own config would fill them in.
-_ALWAYS = ("temperature", *FILTERS, *PENALTIES)
+_ALWAYS = ("temperature", *settings_of_kind(Kind.FILTER, Kind.PENALTY))
 
 
 def settings_of(body: OpenAiBody) -> dict[str, Any]:
     settings = _own(body.model_extra or {})
     for constraint in (_structured(body.structured_outputs), _formatted(body.response_format)):
         if constraint.keys() & {name for name, value in settings.items() if value is not None}:
-            raise SettingError(f"{next(iter(constraint))} is given twice.")
+            raise SettingError(f"{next(iter(constraint))} is given twice. Give it once.")
         settings |= constraint
     return settings
 

@@ -22,17 +22,15 @@ class TextOffsets(BaseModel):
         for data in token_bytes:
             through_first_byte = (self.unfinished + data[:1]).decode(errors="replace")
             offsets.append(self.text_offset + max(0, len(through_first_byte) - 1))
-            text, used = codecs.utf_8_decode(self.unfinished + data, "replace", False)
-            self.text_offset, self.unfinished = (
-                self.text_offset + len(text),
-                (self.unfinished + data)[used:],
-            )
+            data = self.unfinished + data
+            text, used = codecs.utf_8_decode(data, "replace", False)
+            self.text_offset, self.unfinished = self.text_offset + len(text), data[used:]
         return offsets
 
 
 def offsets_in_text(checkpoint: Checkpoint, text: str, token_ids: list[int]) -> list[int]:
     """For a prompt given as text, which its tokens may not spell: a BOS, or a space put first."""
-    if not checkpoint.tokenizer.is_fast:  # only a fast tokenizer tells its offsets
+    if not checkpoint.tokenizer.is_fast:  # only a fast tokenizer has offsets
         offsets = TextOffsets().advance(checkpoint.token_bytes[token] for token in token_ids)
         added = max(0, checkpoint.text_of(token_ids).find(text))
         return [min(len(text), max(0, offset - added)) for offset in offsets]

@@ -1,6 +1,7 @@
 """From deltas to the generate route's replies, in vLLM's format."""
 
 from collections.abc import Iterable
+from itertools import starmap
 from typing import Any
 
 from endstop.contract.params import SamplingParams
@@ -16,6 +17,7 @@ class TokenReply:
     ) -> None:
         self._body, self._has_stops, self.completion_tokens = body, bool(params.stop), 0
         self._head = {"request_id": reply_id, "model": model, "created": created}
+        self._head["output_mode"] = body.output_mode
 
     def whole(self, deltas: Iterable[ChoiceDelta]) -> dict[str, Any]:
         reply = self.chunk(deltas)
@@ -23,11 +25,7 @@ class TokenReply:
 
     def chunk(self, deltas: Iterable[ChoiceDelta]) -> dict[str, Any]:
         choices: list[dict[str, Any]] = []
-        reply = self._head | {
-            "output_mode": self._body.output_mode,
-            "usage": None,
-            "choices": choices,
-        }
+        reply = self._head | {"usage": None, "choices": choices}
         if self._body.return_token_ids and not self.completion_tokens:
             reply["prompt_token_ids"] = self._body.token_ids
         for delta in deltas:
@@ -41,14 +39,7 @@ class TokenReply:
         return self.chunk([]) | {"usage": usage(len(self._body.token_ids), self.completion_tokens)}
 
     def _choice(self, delta: ChoiceDelta) -> dict[str, Any]:
-        choice = {
-            "index": delta.index,
-            "token_ids": delta.token_ids,
-            "logprobs": None,
-            "finish_reason": delta.finish_reason,
-            "stop_reason": delta.stop_reason,
-            **delta.details,
-        }
+        choice = delta.choice_fields(delta.index) | {"token_ids": delta.token_ids}
         if self._has_stops:
             choice["output_text"] = delta.text
         if self._body.output_mode == "text":
@@ -56,12 +47,12 @@ class TokenReply:
         if delta.logprobs is not None:
             rows = scored_rows(delta.token_ids, delta.logprobs, delta.top_logprobs)
             content = [
-                {
-                    "token_id": token,
-                    "logprob": row[token],
-                    "top_logprobs": [{"token_id": t, "logprob": value} for t, value in row.items()],
-                }
+                _scored(token, row[token]) | {"top_logprobs": list(starmap(_scored, row.items()))}
                 for token, row in zip(delta.token_ids, rows, strict=True)
             ]
             choice["logprobs"] = {"content": content}
         return choice
+
+
+def _scored(token: int, logprob: float) -> dict[str, Any]:
+    return {"token_id": token, "logprob": logprob}

@@ -1,10 +1,9 @@
 """Dynamo's frontend. Which engine is behind it is hidden, so what any of them needs is sent."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from endstop.backends.adapters import sglang
+from endstop.backends.adapters import sglang, vllm
 from endstop.backends.outside import dialect as d
 from endstop.backends.outside.adapter import Adapter, Fields, RawApi
 from endstop.backends.outside.connection import with_extra
@@ -16,18 +15,13 @@ from endstop.grammar.ebnf import with_endings
 DIALECT = d.Dialect(
     settings={
         **d.ON_THE_CLIENT,
-        **{name: d.native(name) for name in ("max_tokens", "top_k", "top_p", "min_p", "seed")},
-        **{name: d.native(name) for name in ("stop_token_ids", "ignore_eos", "logprobs")},
+        **d.same_names("max_tokens", "top_k", "top_p", "min_p", "seed"),
+        **d.same_names("stop_token_ids", "ignore_eos", "logprobs"),
         "temperature": d.native("temperature", 0, 2),
         # Dynamo's min_tokens may pass over a stop token and leave it in the ids.
         "min_tokens": d.emulated("a stop token that comes too early is drawn again"),
-        "repetition_penalty": d.Entry(
-            Support.APPROXIMATE,
-            "repetition_penalty",
-            "an SGLang worker counts the output but not the prompt",
-            "use presence_penalty",
-            low=0,
-            high=2,
+        "repetition_penalty": replace(
+            sglang.REPETITION_PENALTY, note="an SGLang worker counts the output but not the prompt"
         ),
         "presence_penalty": d.native("presence_penalty", -2, 2),
         "frequency_penalty": d.native("frequency_penalty", -2, 2),
@@ -40,12 +34,8 @@ DIALECT = d.Dialect(
         replace(
             sglang.TOP_K_WITH_TOP_P, reason="an SGLang worker measures top_p before top_k's cut"
         ),
-        d.Quirk(
-            "min_p",
-            Support.APPROXIMATE,
-            lambda params: params.min_p and params.top_p < 1,
-            "a vLLM worker applies min_p before top_p, not after",
-            "use one of them",
+        replace(
+            vllm.MIN_P_WITH_TOP_P, reason="a vLLM worker applies min_p before top_p, not after"
         ),
     ),
     top_k_off=-1,
@@ -70,10 +60,9 @@ class Server(ServerConnection):
         self.context_length = (await self.find_model()).get("context_window")
 
     async def tokenize(self, text: str) -> list[int] | None:
-        body = {"model": self.model_name, "prompt": text, "max_tokens": 1}
-        reply = await self.http.json(
-            self.route, body | {"nvext": {"extra_fields": ["prompt_token_ids"]}}
-        )
+        body: Fields = {"model": self.model_name, "prompt": text, "max_tokens": 1}
+        body["nvext"] = {"extra_fields": ["prompt_token_ids"]}
+        reply = await self.http.json(self.route, body)
         return (reply.get("nvext") or {}).get("prompt_token_ids")
 
     def payload(self, leg: d.Leg) -> dict[str, Any]:
@@ -94,24 +83,13 @@ class Server(ServerConnection):
             reading.finish(choice.get("finish_reason"))
 
 
-class Raw(RawApi):
-    """Dynamo's own /v1/completions."""
-
-    owners = ("nvidia",)
-
-    def hazard(self, settings: Mapping[str, Any], vocab_size: int) -> str | None:
-        return sglang.Raw().hazard(settings, vocab_size)  # the worker may be SGLang
-
-    def spell(self, settings: Fields) -> Fields:
-        return settings | {"nvext": _ASKS_FOR_IDS}
-
-    def spell_constraint(self, name: str, value: Any) -> Fields:
-        return {f"guided_{name.removesuffix('_schema')}": value}
-
-    def token_ids(self, event: Fields, choice: Fields) -> list[int] | None:
-        return (event.get("nvext") or {}).get("completion_token_ids")
-
-
+RAW_API = RawApi(
+    owners=("nvidia",),
+    added=lambda _: {"nvext": _ASKS_FOR_IDS},
+    token_ids=lambda reply, _: (reply.get("nvext") or {}).get("completion_token_ids"),
+    constraint=lambda name, value: {f"guided_{name.removesuffix('_schema')}": value},
+    hazard=sglang.RAW_API.hazard,  # the worker may be SGLang
+)
 UNAIDED = {
     "top_k null": "Left to the worker",
     "top_k -1": "Off",
@@ -124,4 +102,4 @@ UNAIDED = {
     "min_tokens": "May pass over a stop token and leave it in the ids",
     "omitted": "Left to the worker",
 }
-ADAPTER = Adapter(dialect=DIALECT, server=Server, raw_api=Raw(), unaided=UNAIDED)
+ADAPTER = Adapter(DIALECT, Server, None, RAW_API, UNAIDED)

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 from endstop.backends.outside import dialect as d
-from endstop.backends.outside.adapter import Adapter, Fields, RawApi, renamed
+from endstop.backends.outside.adapter import Adapter, Fields, RawApi
 from endstop.backends.outside.connection import likeliest, with_extra
 from endstop.backends.outside.server_connection import Reading, ServerConnection
 from endstop.backends.protocol import Opening
@@ -22,7 +22,7 @@ _COUNTS_THE_PROMPT = "it counts the prompt as well as the output"
 DIALECT = d.Dialect(
     settings={
         **d.ON_THE_CLIENT,
-        **{name: d.native(name) for name in ("temperature", "top_k", "top_p", "min_p", "seed")},
+        **d.same_names("temperature", "top_k", "top_p", "min_p", "seed"),
         "max_tokens": d.native("n_predict"),
         "min_tokens": d.emulated("a first leg bans the stop set by bias"),
         "repetition_penalty": d.native("repeat_penalty"),
@@ -135,22 +135,21 @@ class Server(ServerConnection):
         return as_gbnf(ebnf, named) if whole and not names_tokens(ebnf) else None
 
 
-class Raw(RawApi):
-    """llama.cpp's own /v1/completions."""
-
-    owners = ("llamacpp",)
-
-    def hazard(self, settings: Mapping[str, Any], vocab_size: int) -> str | None:
-        is_fatal = settings.get("ignore_eos") and settings.keys() & CONSTRAINTS
-        return "it ends llama.cpp's process" if is_fatal else None
-
-    def spell(self, settings: Fields) -> Fields:
-        return renamed(settings, repetition_penalty="repeat_penalty")
-
-    def spell_constraint(self, name: str, value: Any) -> Fields | None:
-        return None if name in ("regex", "choice") or "Token(" in value else {name: value}
+def _raw_constraint(name: str, value: Any) -> Fields | None:
+    return None if name in ("regex", "choice") or "Token(" in value else {name: value}
 
 
+def _hazard(settings: Mapping[str, Any], vocab_size: int) -> str | None:
+    is_fatal = settings.get("ignore_eos") and settings.keys() & CONSTRAINTS
+    return "it ends llama.cpp's process" if is_fatal else None
+
+
+RAW_API = RawApi(
+    owners=("llamacpp",),
+    renamed={"repetition_penalty": "repeat_penalty"},
+    constraint=_raw_constraint,
+    hazard=_hazard,
+)
 UNAIDED = {
     "top_k null": "40",
     "top_k -1": "Off",
@@ -163,4 +162,4 @@ UNAIDED = {
     "min_tokens": "Ignored",
     "omitted": "Temperature 0.8, top_k 40, top_p 0.95, min_p 0.05 and no token limit",
 }
-ADAPTER = Adapter(dialect=DIALECT, server=Server, raw_api=Raw(), unaided=UNAIDED)
+ADAPTER = Adapter(DIALECT, Server, None, RAW_API, UNAIDED)

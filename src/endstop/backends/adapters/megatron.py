@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from endstop.backends.outside import dialect as d
-from endstop.backends.outside.adapter import Adapter, Fields, RawApi
+from endstop.backends.outside.adapter import Adapter, RawApi
 from endstop.backends.outside.connection import likeliest, with_extra
 from endstop.backends.outside.in_process import InProcessConnection
 from endstop.backends.outside.server_connection import Reading, ServerConnection
@@ -37,8 +37,8 @@ _TOP_LOGPROBS = d.Quirk(
 DIALECT = d.Dialect(
     settings={
         **d.ON_THE_CLIENT,
-        **{name: d.native(name) for name in ("max_tokens", "temperature", "top_k", "top_p")},
-        **{name: d.native(name) for name in ("seed", "stop_token_ids", "ignore_eos", "logprobs")},
+        **d.same_names("max_tokens", "temperature", "top_k", "top_p"),
+        **d.same_names("seed", "stop_token_ids", "ignore_eos", "logprobs"),
         "min_tokens": d.emulated("a stop token that comes too early is drawn again"),
         "bad_words": d.emulated("a banned token is drawn again"),
         "prompt_logprobs": d.refused("they fail an assertion in an engine with default settings"),
@@ -204,24 +204,18 @@ def _final_chunk(result: Any, seen: int, leg: d.Leg) -> Chunk:
     return Chunk(list(get("generated_tokens")), logprobs, tops).sliced(seen)
 
 
-class Raw(RawApi):
-    """Megatron's own /v1/completions."""
-
-    def hazard(self, settings: Mapping[str, Any], vocab_size: int) -> str | None:
-        top_k = settings.get("top_k") or 0
-        if top_k > 0 and settings.get("top_p", 1) < 1:
-            return "top_k with top_p stops Megatron's engine"
-        if top_k >= vocab_size:
-            return "a top_k over the vocabulary stops Megatron's engine"
-        return "they fail an assertion in Megatron" if "prompt_logprobs" in settings else None
-
-    def spell(self, settings: Fields) -> Fields:
-        return settings | {"top_p": settings.get("top_p", 1.0) % 1}  # see `_fields`
-
-    def token_ids(self, event: Fields, choice: Fields) -> list[int] | None:
-        return choice.get("generation_token_ids")
+def _hazard(settings: Mapping[str, Any], vocab_size: int) -> str | None:
+    top_k = settings.get("top_k") or 0
+    if top_k >= vocab_size or (top_k > 0 and settings.get("top_p", 1) < 1):
+        return "top_k with top_p, or over the vocabulary, stops Megatron's engine"
+    return "they fail an assertion in Megatron" if "prompt_logprobs" in settings else None
 
 
+RAW_API = RawApi(
+    added=lambda settings: {"top_p": settings.get("top_p", 1.0) % 1},  # see `_fields`
+    token_ids=lambda _, choice: choice.get("generation_token_ids"),
+    hazard=_hazard,
+)
 UNAIDED = {
     "top_k null": "The server's default, then the checkpoint's",
     "top_k -1": "Off",
@@ -234,6 +228,4 @@ UNAIDED = {
     "min_tokens": "Ignored",
     "omitted": "The server's defaults, then generation_config.json's; 16 tokens on completions",
 }
-ADAPTER = Adapter(
-    dialect=DIALECT, server=Server, in_process=InProcess, raw_api=Raw(), unaided=UNAIDED
-)
+ADAPTER = Adapter(DIALECT, Server, InProcess, RAW_API, UNAIDED)

@@ -9,7 +9,7 @@ from contextlib import aclosing
 from typing import Any
 
 from endstop.backends.outside import dialect as d
-from endstop.backends.outside.adapter import Adapter, Fields, RawApi, choice_as_regex, renamed
+from endstop.backends.outside.adapter import Adapter, Fields, RawApi, choice_as_regex
 from endstop.backends.outside.connection import likeliest, with_extra
 from endstop.backends.outside.in_process import InProcessConnection
 from endstop.backends.outside.server_connection import Reading, ServerConnection
@@ -26,21 +26,16 @@ TOP_K_WITH_TOP_P = d.Quirk(
     "SGLang measures top_p before top_k's cut, so more tokens survive",
     "use one of them",
 )
+_OUTPUT_ONLY = "it counts the output but not the prompt", "use presence_penalty"
+REPETITION_PENALTY = d.Entry(Support.APPROXIMATE, "repetition_penalty", *_OUTPUT_ONLY, 0, 2)
 DIALECT = d.Dialect(
     settings={
         **d.ON_THE_CLIENT,
-        **{name: d.native(name) for name in ("temperature", "top_k", "top_p", "min_p")},
-        **{name: d.native(name) for name in ("logit_bias", "stop_token_ids", "ignore_eos")},
+        **d.same_names("temperature", "top_k", "top_p", "min_p"),
+        **d.same_names("logit_bias", "stop_token_ids", "ignore_eos"),
         "max_tokens": d.native("max_new_tokens"),
         "min_tokens": d.native("min_new_tokens"),
-        "repetition_penalty": d.Entry(
-            Support.APPROXIMATE,
-            "repetition_penalty",
-            "it counts the output but not the prompt",
-            "use presence_penalty",
-            low=0,
-            high=2,
-        ),
+        "repetition_penalty": REPETITION_PENALTY,
         "presence_penalty": d.native("presence_penalty", -2, 2),
         "frequency_penalty": d.native("frequency_penalty", -2, 2),
         "seed": d.native("sampling_seed"),
@@ -62,30 +57,26 @@ DIALECT = d.Dialect(
 _INCREMENTAL_FLAGS = ("incremental_streaming_output", "stream_output")  # new name, old name
 _PAUSE = {"mode": "retract"}  # it cannot flush its cache while a request holds a part of it
 _NO_SALT = d.approximate(None, "its version is unknown, or has none", "use 0.5.18 or later")
-_IGNORED_SEED = d.approximate(
-    None, "this version ignores seeds", "start it with --enable-deterministic-inference"
-)
+_DETERMINISTIC = "start it with --enable-deterministic-inference"
+_IGNORED_SEED = d.approximate(None, "this version ignores seeds", _DETERMINISTIC)
 
 
 def _dialect_for(info: dict[str, Any]) -> d.Dialect:
     """From the server's arguments and version."""
     dialect = DIALECT
-    # Nothing but the version tells: 0.x takes a seed in either case.
+    # 0.x accepts a seed even where it ignores it, so only the version shows this.
     if str(info.get("version")).startswith("0.") and not info.get("enable_deterministic_inference"):
         dialect = dialect.changed({"seed": _IGNORED_SEED})
     if tuple(map(int, re.findall(r"\d+", str(info.get("version"))))) < (0, 5, 18):
         dialect = dialect.changed({"cache_salt": _NO_SALT})
     if info.get("skip_tokenizer_init"):
-        client_only = {
-            "stop": d.ON_THE_CLIENT["stop"],
-            "grammar": d.emulated("checked on the client"),
-        }
+        client_only = {"stop": d.ON_THE_CLIENT["stop"], "grammar": d.CHECKED_ON_THE_CLIENT}
         dialect = dialect.changed(client_only, max_stop_strings=0, bans_stop_set=False)
     return dialect
 
 
 def _context_length(info: dict[str, Any]) -> int | None:
-    """It keeps a few tokens of its context in reserve, and tells only the longest prompt."""
+    """It keeps a few tokens of its context in reserve, and reports only the longest prompt."""
     longest_prompt: int | None = info.get("max_req_input_len")
     return longest_prompt
 
@@ -134,7 +125,7 @@ def _read(event: dict[str, Any], reading: Reading, incremental: bool) -> None:
     if finish := meta.get("finish_reason"):
         if finish["type"] == "abort" and (status := finish.get("status_code")):
             kind = EngineUnavailableError if status >= 500 else EngineError
-            error = kind(f"SGLang gave up the request: {finish.get('message')}")
+            error = kind(f"SGLang aborted the request: {finish.get('message')}")
             error.status = status
             raise error
         reading.finish(finish["type"])
@@ -196,13 +187,7 @@ class InProcess(InProcessConnection):
     loads_weights = True
 
     def start_engine(self, opening: Opening, arguments: dict[str, Any]) -> Any:
-        checkpoint = opening.checkpoint
-        ours = {
-            "model_path": checkpoint.model,
-            "revision": checkpoint.revision,
-            "trust_remote_code": checkpoint.trust_remote_code,
-            "context_length": opening.max_model_len,
-        }
+        ours = {"model_path": opening.checkpoint.model, "context_length": opening.max_model_len}
         return self.require("sglang").Engine(**ours | arguments)
 
     async def start(self) -> None:
@@ -265,26 +250,23 @@ class InProcess(InProcessConnection):
             self.engine.tokenizer_manager.abort_request(request["rid"])
 
 
-class Raw(RawApi):
-    """SGLang's own /v1/completions."""
-
-    owners = ("sglang",)
-
-    def hazard(self, settings: Mapping[str, Any], vocab_size: int) -> str | None:
-        bans_everything = "choice" in settings and settings.get("min_tokens")
-        return "min_tokens with a choice leaves SGLang no token" if bans_everything else None
-
-    def spell(self, settings: Fields) -> Fields:
-        fields = renamed(settings, include_stop_str_in_output="no_stop_trim")
-        return fields | {"return_token_ids": True}
-
-    def spell_constraint(self, name: str, value: Any) -> Fields:
-        name, value = choice_as_regex(name, value)
-        return renamed(
-            {name: json.dumps(value) if name == "json_schema" else value}, grammar="ebnf"
-        )
+def _raw_constraint(name: str, value: Any) -> Fields:
+    name, value = choice_as_regex(name, value)
+    return {name: json.dumps(value) if name == "json_schema" else value}
 
 
+def _hazard(settings: Mapping[str, Any], vocab_size: int) -> str | None:
+    bans_everything = "choice" in settings and settings.get("min_tokens")
+    return "min_tokens with a choice leaves SGLang no token" if bans_everything else None
+
+
+RAW_API = RawApi(
+    owners=("sglang",),
+    renamed={"include_stop_str_in_output": "no_stop_trim", "grammar": "ebnf"},
+    added=lambda _: {"return_token_ids": True},
+    constraint=_raw_constraint,
+    hazard=_hazard,
+)
 UNAIDED = {
     "top_k null": "Off, but a 400 on /v1/completions",
     "top_k -1": "Off",
@@ -297,6 +279,4 @@ UNAIDED = {
     "min_tokens": "Stop strings still end the request inside it",
     "omitted": "Chat takes generation_config.json's values; 128 tokens, or 16 on completions",
 }
-ADAPTER = Adapter(
-    dialect=DIALECT, server=Server, in_process=InProcess, raw_api=Raw(), unaided=UNAIDED
-)
+ADAPTER = Adapter(DIALECT, Server, InProcess, RAW_API, UNAIDED)

@@ -20,9 +20,9 @@ from endstop.grammar.ebnf import with_endings
 DIALECT = d.Dialect(
     settings={
         **d.ON_THE_CLIENT,
-        **{name: d.native(name) for name in ("max_tokens", "temperature", "top_k", "top_p")},
-        **{name: d.native(name) for name in ("min_p", "repetition_penalty", "logit_bias")},
-        **{name: d.native(name) for name in ("stop_token_ids", "ignore_eos", "logprobs")},
+        **d.same_names("max_tokens", "temperature", "top_k", "top_p"),
+        **d.same_names("min_p", "repetition_penalty", "logit_bias"),
+        **d.same_names("stop_token_ids", "ignore_eos", "logprobs"),
         # TensorRT-LLM's min_tokens bans only end_id, not other stop ids.
         "min_tokens": d.emulated("a first leg bans the stop set by bias"),
         **{
@@ -44,9 +44,10 @@ DIALECT = d.Dialect(
     picks_logprobs_mode=True,
     greedy_is_a_filter=True,
 )
+_NO_MODE = {"logprobs_mode": d.ON_THE_CLIENT["logprobs_mode"]}
 SERVER_DIALECT = DIALECT.changed(
     {
-        "logprobs_mode": d.ON_THE_CLIENT["logprobs_mode"],
+        **_NO_MODE,
         "grammar": d.emulated("with a rule added for each stop id", "response_format"),
         "cache_salt": d.approximate(None, "its /v1/completions has none", "run it in process"),
     },
@@ -109,23 +110,14 @@ class InProcess(InProcessConnection):
     def start_engine(self, opening: Opening, arguments: dict[str, Any]) -> Any:
         checkpoint = opening.checkpoint
         length = checkpoint.usable_context(opening.max_model_len)
-        ours = {
-            "model": checkpoint.model,
-            "revision": checkpoint.revision,
-            "trust_remote_code": checkpoint.trust_remote_code,
-            "max_seq_len": length,
-            "max_input_len": length,
-            "guided_decoding_backend": "xgrammar",
-        }
+        ours: Fields = {"model": checkpoint.model, "guided_decoding_backend": "xgrammar"}
+        ours |= dict.fromkeys(("max_seq_len", "max_input_len"), length)
         return self.require("tensorrt_llm").LLM(**ours | arguments)
 
     async def start(self) -> None:
         self.context_length = getattr(getattr(self.engine, "args", None), "max_seq_len", None)
         if "logprobs_mode" not in self.require("tensorrt_llm").SamplingParams.__dataclass_fields__:
-            self.dialect = DIALECT.changed(
-                {"logprobs_mode": d.ON_THE_CLIENT["logprobs_mode"]},
-                logprob_stages=SERVER_DIALECT.logprob_stages,
-            )
+            self.dialect = DIALECT.changed(_NO_MODE, logprob_stages=SERVER_DIALECT.logprob_stages)
 
     async def tokenize(self, text: str) -> list[int] | None:
         tokenizer = self.engine.tokenizer
@@ -138,11 +130,9 @@ class InProcess(InProcessConnection):
         return with_extra(fields, leg, self.dialect)
 
     async def run_here(self, leg: d.Leg) -> AsyncGenerator[Chunk, None]:
+        prompt, params = list(leg.prompt_token_ids), self._sampling_params(leg)
         result = self.engine.generate_async(
-            list(leg.prompt_token_ids),
-            self._sampling_params(leg),
-            streaming=leg.streamed,
-            **leg.salt_field(),
+            prompt, params, streaming=leg.streamed, **leg.salt_field()
         )
         try:
             seen = 0
@@ -173,15 +163,13 @@ class InProcess(InProcessConnection):
         return self.require("tensorrt_llm").SamplingParams(**fields)
 
 
-class Raw(RawApi):
-    """TensorRT-LLM's own /v1/completions."""
-
-    def spell_constraint(self, name: str, value: Any) -> Fields:
-        name, value = choice_as_regex(name, value)
-        kind = {"regex": "regex", "grammar": "ebnf"}.get(name)
-        return {"response_format": {"type": kind or "json", kind or "schema": value}}
+def _raw_constraint(name: str, value: Any) -> Fields:
+    name, value = choice_as_regex(name, value)
+    kind = {"regex": "regex", "grammar": "ebnf"}.get(name)
+    return {"response_format": {"type": kind or "json", kind or "schema": value}}
 
 
+RAW_API = RawApi(constraint=_raw_constraint)
 UNAIDED = {
     "top_k null": "Off, or greedy if temperature and top_p are null too; refused over HTTP",
     "top_k -1": "Raises ValueError",
@@ -194,6 +182,4 @@ UNAIDED = {
     "min_tokens": "Bans only end_id, not other stop ids",
     "omitted": "Python: greedy and 32 tokens. HTTP: temperature 1 and the rest of the context",
 }
-ADAPTER = Adapter(
-    dialect=DIALECT, server=Server, in_process=InProcess, raw_api=Raw(), unaided=UNAIDED
-)
+ADAPTER = Adapter(DIALECT, Server, InProcess, RAW_API, UNAIDED)

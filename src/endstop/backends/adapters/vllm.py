@@ -8,31 +8,35 @@ from dataclasses import asdict
 from typing import Any
 
 from endstop.backends.outside import dialect as d
-from endstop.backends.outside.adapter import Adapter, Fields, RawApi
+from endstop.backends.outside.adapter import Adapter, RawApi
 from endstop.backends.outside.connection import from_logprob_maps, likeliest, with_extra
 from endstop.backends.outside.in_process import InProcessConnection
 from endstop.backends.outside.openai_logprobs import read_named_logprobs, token_id_in
 from endstop.backends.outside.server_connection import Reading, ServerConnection
 from endstop.backends.protocol import Opening
 from endstop.contract.errors import EngineError, RefusedError, SettingError
+from endstop.contract.limits import MAX_LOGPROBS
 from endstop.contract.sample import Chunk
 from endstop.contract.support import Support, Verdict
 from endstop.grammar.ebnf import names_tokens
 
+MIN_P_WITH_TOP_P = d.Quirk(
+    "min_p",
+    Support.APPROXIMATE,
+    lambda params: params.min_p and params.top_p < 1,
+    "it applies min_p before top_p, not after",
+    "use one of them",
+)
 DIALECT = d.Dialect(
     settings={
         **d.ON_THE_CLIENT,
-        **{
-            name: d.native(name) for name in ("max_tokens", "min_tokens", "top_k", "top_p", "min_p")
-        },
-        **{name: d.native(name) for name in ("repetition_penalty", "logit_bias", "bad_words")},
-        **{name: d.native(name) for name in ("seed", "stop_token_ids", "ignore_eos")},
+        **d.same_names("max_tokens", "min_tokens", "top_k", "top_p", "min_p", "repetition_penalty"),
+        **d.same_names("logit_bias", "bad_words", "seed", "stop_token_ids", "ignore_eos"),
         "temperature": d.native("temperature", 0, 2),
         "presence_penalty": d.native("presence_penalty", -2, 2),
         "frequency_penalty": d.native("frequency_penalty", -2, 2),
         "stop": d.emulated("sent if there are up to 4, and matched again on the ids", "stop"),
-        "logprobs": d.native("logprobs"),
-        "prompt_logprobs": d.native("prompt_logprobs"),
+        **d.same_names("logprobs", "prompt_logprobs"),
         "cache_salt": d.Entry(Support.NATIVE),
         **d.constraints(d.native("structured_outputs")),
     },
@@ -44,13 +48,7 @@ DIALECT = d.Dialect(
             "it raises a temperature under 0.01 to 0.01",
             "use 0, or at least 0.01",
         ),
-        d.Quirk(
-            "min_p",
-            Support.APPROXIMATE,
-            lambda params: params.min_p and params.top_p < 1,
-            "it applies min_p before top_p, not after",
-            "use one of them",
-        ),
+        MIN_P_WITH_TOP_P,
     ),
     top_k_off=-1,
     max_stop_strings=4,
@@ -64,17 +62,12 @@ DIALECT = d.Dialect(
     allows_by="list",
     logprob_stages={mode: d.MODE_STAGES[mode] for mode in ("raw", "processed")},
 )
-WITHOUT_TOKENIZER: dict[str, Any] = {
-    "settings": {
-        **{name: d.ON_THE_CLIENT[name] for name in ("stop", "bad_words")},
-        "grammar": d.emulated("checked on the client, and a banned token is drawn again"),
-    },
-    "max_stop_strings": 0,
-}
+_NEED_A_TOKENIZER = {name: d.ON_THE_CLIENT[name] for name in ("stop", "bad_words")}
+_NEED_A_TOKENIZER["grammar"] = d.CHECKED_ON_THE_CLIENT
 # `endstop serve` has the same route, and keeps the contract itself.
 _ENDSTOP_SERVER = DIALECT.changed(
     {
-        **{name: d.native(name) for name in ("logprobs_mode", "temperature")},
+        **d.same_names("logprobs_mode", "temperature"),
         "n": d.emulated("one request for each sample, whatever the server's default", "n"),
         "beam_width": d.refused("each sample is a request of its own", "use its OpenAI routes"),
     },
@@ -126,7 +119,7 @@ class Server(ServerConnection):
         except EngineError as error:
             if error.status != 400:
                 raise
-            self.dialect = DIALECT.changed(**WITHOUT_TOKENIZER)
+            self.dialect = DIALECT.changed(_NEED_A_TOKENIZER, max_stop_strings=0)
 
     async def tokenize(self, text: str) -> list[int] | None:
         if not self.dialect.has("stop"):
@@ -212,16 +205,9 @@ class InProcess(InProcessConnection):
     loads_weights = True
 
     def start_engine(self, opening: Opening, arguments: dict[str, Any]) -> Any:
-        checkpoint = opening.checkpoint
         mode = "raw" if opening.params.logprobs_mode == "raw" else "processed"
-        ours = {
-            "model": checkpoint.model,
-            "revision": checkpoint.revision,
-            "trust_remote_code": checkpoint.trust_remote_code,
-            "max_model_len": opening.max_model_len,
-            "logprobs_mode": f"{mode}_logprobs",
-            "max_logprobs": 100,
-        }
+        ours = {"model": opening.checkpoint.model, "max_model_len": opening.max_model_len}
+        ours |= {"logprobs_mode": f"{mode}_logprobs", "max_logprobs": MAX_LOGPROBS}
         engine_arguments = self.require("vllm").AsyncEngineArgs(**ours | arguments)
         return self.require("vllm.v1.engine.async_llm").AsyncLLM.from_engine_args(engine_arguments)
 
@@ -234,7 +220,7 @@ class InProcess(InProcessConnection):
             self.logprobs_mode = config.logprobs_mode.removesuffix("_logprobs")
         self.dialect = _with_max_logprobs(DIALECT, config.max_logprobs)
         if config.skip_tokenizer_init:
-            self.dialect = self.dialect.changed(**WITHOUT_TOKENIZER)
+            self.dialect = self.dialect.changed(_NEED_A_TOKENIZER, max_stop_strings=0)
 
     async def tokenize(self, text: str) -> list[int] | None:
         tokenizer = getattr(self.engine, "tokenizer", None) if self.dialect.has("stop") else None
@@ -288,18 +274,11 @@ class InProcess(InProcessConnection):
                 yield chunk
 
 
-class Raw(RawApi):
-    """vLLM's own /v1/completions."""
-
-    owners = ("vllm", "endstop")
-
-    def spell(self, settings: Fields) -> Fields:
-        return settings | {"return_token_ids": True}
-
-    def spell_constraint(self, name: str, value: Any) -> Fields:
-        return {"structured_outputs": {name.removesuffix("_schema"): value}}
-
-
+RAW_API = RawApi(
+    owners=("vllm", "endstop"),
+    added=lambda _: {"return_token_ids": True},
+    constraint=lambda name, value: {"structured_outputs": {name.removesuffix("_schema"): value}},
+)
 UNAIDED = {
     "top_k null": "The checkpoint's value on OpenAI routes; an error elsewhere",
     "top_k -1": "Off",
@@ -312,6 +291,4 @@ UNAIDED = {
     "min_tokens": "Bans EOS even under ignore_eos",
     "omitted": "OpenAI routes take generation_config.json's values; 16 tokens on completions",
 }
-ADAPTER = Adapter(
-    dialect=DIALECT, server=Server, in_process=InProcess, raw_api=Raw(), unaided=UNAIDED
-)
+ADAPTER = Adapter(DIALECT, Server, InProcess, RAW_API, UNAIDED)

@@ -1,7 +1,7 @@
 """`Adapter`: the parts that each module in backends/adapters/ provides."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,36 +14,25 @@ from endstop.backends.protocol import Opening
 Fields = dict[str, Any]
 
 
+@dataclass(frozen=True, kw_only=True)
 class RawApi:
-    """How a user would call an engine's own /v1/completions. This base is any OpenAI server."""
+    """How a user would call an engine's own /v1/completions. The defaults fit any OpenAI server."""
 
     owners: tuple[str, ...] = ()  # `owned_by` in /v1/models, by which `check` recognises it
-
-    def hazard(self, settings: Mapping[str, Any], vocab_size: int) -> str | None:
-        """Why these settings must never be sent, if they are known to crash the engine."""
-        return None
-
-    def spell(self, settings: Fields) -> Fields:
-        """The settings other than a constraint, and whatever makes it return token ids."""
-        return settings
-
-    def spell_constraint(self, name: str, value: Any) -> Fields | None:
-        """`None` if it has no field for this constraint."""
-        return None
-
-    def token_ids(self, event: Fields, choice: Fields) -> list[int] | None:
-        return choice.get("token_ids")
-
-
-def renamed(settings: Fields, **names: str) -> Fields:
-    return {names.get(name, name): value for name, value in settings.items()}
+    renamed: Mapping[str, str] = field(default_factory=dict)  # from our names to its own
+    added: Callable[[Fields], Fields] = lambda settings: {}  # such as a request for token ids
+    token_ids: Callable[[Fields, Fields], Any] = lambda reply, choice: choice.get("token_ids")
+    # From a constraint's name and value to its fields, if it has any for that.
+    constraint: Callable[[str, Any], Fields | None] = lambda name, value: None
+    # From settings and the vocabulary's size to why they would crash it, if they would.
+    hazard: Callable[[Mapping[str, Any], int], str | None] = lambda settings, vocab_size: None
 
 
 def choice_as_regex(name: str, value: Any) -> tuple[str, Any]:
     return ("regex", "|".join(map(re.escape, value))) if name == "choice" else (name, value)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Adapter:
     """All that Endstop knows of one engine."""
 

@@ -169,20 +169,16 @@ class _OutsideLease(Lease):
         if reported:
             if reported[-1]["version"] != loaded.version:  # someone else updates them too
                 loaded.version = None
-            chunk.extra["weight_versions"] = [
-                each | {"start": each["start"] + start, "end": each["end"] + start}
-                for each in reported
-            ]
+            shifted = [r | {"start": r["start"] + start, "end": r["end"] + start} for r in reported]
+            chunk.extra["weight_versions"] = shifted
         elif loaded is self.backend.loaded and loaded.version:
             # An engine reports only at a request's end, which one that we cut off never reaches.
             chunk.weight_versions = [loaded.version] * len(chunk.token_ids)
 
     async def _score_prompt(self) -> Chunk:
         """In a request of its own, since engines leave prompt logprobs out of streams."""
-        sample = self.job.sample
-        params = SamplingParams(
-            max_tokens=1, temperature=0, prompt_logprobs=sample.params.prompt_logprobs
-        )
+        sample, top_count = self.job.sample, self.job.sample.params.prompt_logprobs
+        params = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=top_count)
         scored = await probing.run_whole(self._connection, Leg(sample.model_input, params))
         if len(scored.prompt_logprobs or ()) != len(sample.prompt_token_ids) - 1:
             raise EngineError(

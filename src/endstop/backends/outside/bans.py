@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from endstop.backends.protocol import Job
-from endstop.contract.errors import SamplingError
+from endstop.contract.errors import ALL_BANNED, SamplingError
 
 
 class Bans:
@@ -39,7 +39,7 @@ class Bans:
             mask &= self._cursor.allowed(self._sample.may_stop(self.output))[: self._vocab_size]
         mask[self._sample.banned_after(self.output)] = False
         if not mask.any():
-            raise SamplingError("Every token is banned, so none can be sampled.")
+            raise SamplingError(ALL_BANNED)
         return mask
 
     def _advance(self, token: int) -> bool:

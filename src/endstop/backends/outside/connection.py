@@ -31,8 +31,8 @@ class Connection(ABC):
 
     dialect: Dialect
     options: CommonOptions
-    context_length: int | None = None  # the engine's, where it tells
-    logprobs_mode: str | None = None  # the same
+    context_length: int | None = None  # the engine's, if it reports one
+    logprobs_mode: str | None = None  # the engine's, if it reports one
     concurrency = 1024
     loads_weights = False
 

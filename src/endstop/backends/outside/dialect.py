@@ -37,6 +37,11 @@ def native(field: str, low: float = -math.inf, high: float = math.inf) -> Entry:
     return Entry(Support.NATIVE, field, low=low, high=high)
 
 
+def same_names(*settings: str) -> dict[str, Entry]:
+    """For settings that are native, and that the engine spells as we do."""
+    return {name: native(name) for name in settings}
+
+
 def emulated(how: str, field: str | None = None) -> Entry:
     return Entry(Support.EMULATED, field, how)
 
@@ -54,6 +59,7 @@ def constraints(entry: Entry) -> dict[str, Entry]:
     return dict.fromkeys(CONSTRAINTS, emulated("compiled to EBNF")) | {"grammar": entry}
 
 
+CHECKED_ON_THE_CLIENT = emulated("checked on the client, and a banned token is drawn again")
 ON_THE_CLIENT = {
     "greedy": emulated("spelled as the engine's greedy"),
     "n": emulated("one request for each sample, with hashed seeds"),
@@ -69,7 +75,7 @@ ON_THE_CLIENT = {
 
 @dataclass(frozen=True)
 class Quirk:
-    """A departure that only some values, or some settings together, bring out."""
+    """A difference from the contract that only some values or combinations cause."""
 
     setting: str
     support: Support

@@ -18,11 +18,8 @@ _CONNECT_SECONDS, _BACKGROUND_SECONDS = 10, 2
 _IDLE_SECONDS = 4  # under uvicorn's 5, so that a pooled connection is not closed as we use it
 _LONGEST_MESSAGE = 1000
 _SHORTEST_SECRET = 6  # masking a header value such as "1" would garble messages
-_HEADERS = {
-    "user-agent": "endstop",
-    "accept-encoding": "identity",
-    "content-type": "application/json",
-}
+_HEADERS = {"user-agent": "endstop", "content-type": "application/json"}
+_HEADERS["accept-encoding"] = "identity"  # a proxy that compresses a stream holds its tokens back
 _HINTS = {401: " (Give api_key, or set ENDSTOP_API_KEY.)", 404: " (Is that the right backend?)"}
 
 _Sessions = AsyncGenerator[aiohttp.ClientSession, None]
@@ -144,14 +141,15 @@ class HttpClient:
                 yield session
 
     async def _send(self, route: str, data: bytes | None) -> aiohttp.ClientResponse:
-        session, method = await self._session(), "GET" if data is None else "POST"
+        session, url = await self._session(), self.url + route
+        method = "GET" if data is None else "POST"
         # As request headers, not the session's, which aiohttp would also send to a proxy.
         options: dict[str, Any] = {"headers": _HEADERS | self.headers, "proxy": self.proxy}
         async with asyncio.timeout(self._timeout) as deadline:
             self._awaiting_head.add(deadline)
             try:
                 return await session.request(
-                    method, self.url + route, data=data, allow_redirects=False, **options
+                    method, url, data=data, allow_redirects=False, **options
                 )
             finally:
                 self._awaiting_head.discard(deadline)
@@ -216,10 +214,8 @@ class HttpClient:
     def _error(self, status: int, message: str) -> EngineError:
         transient = status in (408, 429) or (status >= 500 and status != 501)
         kind = EngineUnavailableError if transient else EngineError
-        error = kind(
-            self._safe(f"{self._name} answered {status}: {message.strip()}")
-            + _HINTS.get(status, "")
-        )
+        text = self._safe(f"{self._name} answered {status}: {message.strip()}")
+        error = kind(text + _HINTS.get(status, ""))
         error.status = status
         return error
 

@@ -31,8 +31,9 @@ class InProcessConnection(Connection):
         self.options = parse_options(CommonOptions, self.name, own)
         self._lent_loop = _LentLoop()
         if self.owns_engine:
+            source = {k: getattr(opening.checkpoint, k) for k in ("revision", "trust_remote_code")}
             with self._typed_errors():
-                self.engine = self.start_engine(opening, arguments)
+                self.engine = self.start_engine(opening, source | arguments)
 
     def start_engine(self, opening: Opening, arguments: dict[str, Any]) -> Any:
         raise SettingError(f"The {self.name} backend needs a url, or a running engine=.")
@@ -80,7 +81,7 @@ class InProcessConnection(Connection):
         self, owner: asyncio.AbstractEventLoop, leg: Leg
     ) -> AsyncGenerator[Chunk, None]:
         if owner.is_closed():
-            raise EngineError(f"The event loop that {self.name} was started on has closed.")
+            raise EngineError(f"The event loop of {self.name} has closed. Start the engine again.")
         home = asyncio.get_running_loop()
         inbox: asyncio.Queue[Chunk | BaseException | None] = asyncio.Queue()
 
@@ -121,7 +122,7 @@ class InProcessConnection(Connection):
 
 
 class _LentLoop:
-    """Runs an engine's idle loop in a thread, just while we have requests on it.
+    """Runs an engine's idle event loop in a thread, just while we have requests on it.
 
     SGLang's `Engine.generate` runs its loop only during a call, and fails if it is running.
     """

@@ -34,9 +34,8 @@ class LegPlanner:
             self._grammar = dialect.grammar_text(job.grammar.ebnf, sample.ending_ids)
         self._sends_bad_words = dialect.has("bad_words") and fresh
         self._has_all_stop_ids = len(sample.ending_ids) <= dialect.max_stop_ids
-        self.keeps_penalty_counts = dialect.penalties_forget_the_prompt and bool(
-            params.presence_penalty or params.frequency_penalty
-        )
+        counts_output = bool(params.presence_penalty or params.frequency_penalty)
+        self.keeps_penalty_counts = counts_output and dialect.penalties_forget_the_prompt
 
         needs_min_tokens = bool(sample.stop_set) and not sample.may_stop(sample.output_token_ids)
         self._sends_min_tokens = (
@@ -45,11 +44,8 @@ class LegPlanner:
             and self._has_all_stop_ids
             and not params.ignore_eos  # engines ban their EOS all the same
         )
-        self._biases_stop_set = (
-            needs_min_tokens
-            and dialect.has("logit_bias")
-            and not (self._sends_min_tokens or job.grammar)
-        )
+        can_bias = dialect.has("logit_bias") and not job.grammar
+        self._biases_stop_set = needs_min_tokens and can_bias and not self._sends_min_tokens
 
         # The settings that are upheld by rejection sampling: a banned token is drawn again.
         self.redrawn: list[str] = []
@@ -86,7 +82,7 @@ class LegPlanner:
             asked["min_tokens"] = 0  # a grammar that allows no more must be free to end
 
         if done and self.keeps_penalty_counts:
-            # The engine would start counting anew, so each token's penalties go as a bias.
+            # The engine would restart its counts, so each token's penalties go as a bias.
             for token, count in Counter(bans.output).items():
                 cost = params.presence_penalty + params.frequency_penalty * count
                 bias[token] = max(-MAX_LOGIT_BIAS, min(MAX_LOGIT_BIAS, bias.get(token, 0) - cost))
@@ -119,14 +115,12 @@ class LegPlanner:
         """Whether the engine, left alone, could run on past an end or a banned token."""
         params, dialect = self._params, self._dialect
         stops_are_off = asked["ignore_eos"] and dialect.ignore_eos_drops_stops
-        misses_ids = bool(asked["stop_token_ids"]) and (
-            stops_are_off or not (dialect.has("stop_token_ids") and self._has_all_stop_ids)
-        )
+        has_ids = dialect.has("stop_token_ids") and self._has_all_stop_ids
+        misses_ids = bool(asked["stop_token_ids"]) and (stops_are_off or not has_ids)
         if not dialect.has("stop_token_ids") and not params.stop_token_ids:
             misses_ids = False  # the engine stops at the checkpoint's EOS by itself
-        misses_strings = bool(params.stop) and not (
-            first and len(params.stop) <= dialect.max_stop_strings and not params.min_tokens
-        )
+        can_match = first and len(params.stop) <= dialect.max_stop_strings and not params.min_tokens
+        misses_strings = bool(params.stop) and not can_match
         unconstrained = bool(params.constraint) and not asked["grammar"]
         return misses_ids or misses_strings or unconstrained or "bad_words" in self.redrawn
 

@@ -1,4 +1,4 @@
-"""Finding out, with small requests, what an engine does not tell."""
+"""Finding out, with small requests, what an engine does not report."""
 
 import math
 from collections.abc import AsyncGenerator
@@ -73,9 +73,8 @@ async def logprobs_mode(connection: Connection, checkpoint: Checkpoint) -> str |
     if abs(ratio - 1) < 0.2:
         return "raw"
     # A tie at the filter's edge keeps a third token, so that "processed" looks like this too.
-    return next(
-        (m for m in ("tempered", "processed") if m in modes and abs(ratio - 0.5) < 0.1), None
-    )
+    halved = [mode for mode in ("tempered", "processed") if mode in modes]
+    return halved[0] if halved and abs(ratio - 0.5) < 0.1 else None
 
 
 async def best_allowed(
@@ -89,11 +88,9 @@ async def best_allowed(
     known: set[int] = set()
     while len(known) < _MOST_RANKS:
         rank = len(known) + 1
-        flat = {
-            "temperature": _FLAT_TEMPERATURE if known else 0.0,
-            "top_k": rank if known else None,
-        }
-        params = leg.params.model_copy(update=flat | {"top_p": 1.0, "seed": None})
+        flat = {"temperature": _FLAT_TEMPERATURE, "top_k": rank}
+        settings = flat if known else {"temperature": 0.0, "top_k": None}
+        params = leg.params.model_copy(update=settings | {"top_p": 1.0, "seed": None})
         for _ in range(40 * rank):  # misses the new token once in e^40 times
             chunk = await run_whole(connection, replace(leg, params=params))
             if chunk.token_ids[0] not in known:

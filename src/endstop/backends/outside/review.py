@@ -1,4 +1,4 @@
-"""The verdicts on one request, read off a dialect."""
+"""How well an engine honours each setting of one request, according to its dialect."""
 
 from collections.abc import Iterator
 
@@ -63,10 +63,8 @@ def _review_logprobs(
         reason, way_out = "its mode could not be found out", "state it as engine_logprobs_mode"
     elif stages := difference(dialect, sample, engine_mode):
         reason = f"its {engine_mode} logprobs differ in the {' and the '.join(sorted(stages))}"
-        actual, way_out = (
-            engine_mode,
-            f"change the engine's mode, or ask for {engine_mode} logprobs",
-        )
+        way_out = f"change the engine's mode, or ask for {engine_mode} logprobs"
+        actual = engine_mode
         if dialect.logprob_stages[engine_mode] != MODE_STAGES[engine_mode]:
             way_out = "change the engine's mode, or use no bias, penalties or bans"
     elif planner.redrawn and (params.logprobs_mode != "raw" or dialect.logprob_stages[engine_mode]):

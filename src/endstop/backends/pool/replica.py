@@ -70,7 +70,7 @@ class Replica:
 
     def note_failure(self, error: EngineUnavailableError) -> None:
         self.last_failed = time.monotonic()
-        # Another status means that it is up: it is busy, or the request may be at fault.
+        # Any other status means that it is up: it is busy, or the request may be at fault.
         if error.status in (None, 502, 503, 504):
             self.leave_out(error)
 

@@ -21,9 +21,9 @@ class Router:
         self._homes: OrderedDict[bytes, Replica | None] = OrderedDict()
 
     def choose(self, prompt: ModelInput, up: list[Replica]) -> Replica:
-        sound = [each for each in up if not each.has_just_failed]
-        sound = sound or [min(up, key=lambda replica: replica.last_failed)]
-        lightest = min(sound, key=lambda replica: (replica.load, replica.last_given))
+        healthy = [each for each in up if not each.has_just_failed]
+        healthy = healthy or [min(up, key=lambda replica: replica.last_failed)]
+        lightest = min(healthy, key=lambda replica: (replica.load, replica.last_given))
         key, full_pages = prompt.cache_key(), prompt.page_keys[-1]
         home = self._homes.get(key)
         if home is None:
@@ -31,7 +31,7 @@ class Router:
             # A preamble that was once sent alone must not draw every prompt to one replica.
             if home and home.load > 2 * lightest.load + _TOLERATED_LEAD:
                 home = None
-        if home is None or home not in sound:
+        if home is None or home not in healthy:
             home, lightest.last_given = lightest, time.monotonic()
         self._remember(full_pages, self._homes.get(full_pages))
         self._remember(key, home)
