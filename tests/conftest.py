@@ -41,6 +41,13 @@ def byte_checkpoint(tiny_folder):
 
 
 @pytest.fixture(scope="session")
+def llama_style(tmp_path_factory):
+    return Checkpoint.load(
+        models.save_llama_style_tokenizer(tmp_path_factory.mktemp("llama-style"))
+    )
+
+
+@pytest.fixture(scope="session")
 def tiny(byte_checkpoint):
     with LLM(byte_checkpoint) as llm:
         yield llm

@@ -1,5 +1,7 @@
 import datetime
 import json
+import tracemalloc
+from collections import deque
 
 import pyarrow as pa
 import pytest
@@ -32,7 +34,9 @@ def summary(raw):
     return row.id, row.request.prompt, row.request.params.given()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "utf-32-le"]
+)
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -59,6 +63,33 @@ def test_a_windows_code_page_warns_and_another_is_not_guessed(tmp_path):
         assert read(tmp_path, "a.csv", CSV, "cp1252") == EXPECTED
     assert "--encoding" in read(tmp_path, "a.csv", "prompt\nпривет", "cp1251")[0]
     assert summary(next(read_rows(tmp_path / "a.csv", "cp1251")))[1] == "привет"
+
+
+@pytest.mark.filterwarnings("ignore:.*Windows-1252")
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize(
+    "text",
+    ["é", "€5", "£10 ± 2°", "«Ça va?»", "Það er í lagi", "Hyvää päivää", "it’s – “so”…", "Größe"],
+)
+def test_western_text_however_short(tmp_path, text, encoding):
+    assert read(tmp_path, "a.csv", f"prompt\r{text}", encoding) == [(None, text, {})]
+
+
+@pytest.mark.filterwarnings("ignore:.*Windows-1252")
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+def test_an_accent_at_the_end_of_a_large_file_is_read_in_flat_memory(tmp_path, encoding):
+    path = tmp_path / "a.csv"
+    path.write_text("prompt\n" + f"{'a' * 4000}\n" * 2000 + "café\n", encoding)
+    tracemalloc.start()
+    [last] = deque(read_rows(path), maxlen=1)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (last.content, peak < 1 << 20) == ({"prompt": "café"}, True)
+
+
+def test_a_damaged_line_does_not_garble_the_rest_of_a_utf8_file(tmp_path):
+    bad, good = read(tmp_path, "a.csv", b"prompt\ncaf\xe9\n" + "café 界".encode())
+    assert ("not UTF-8" in bad, good[1]) == (True, "café 界")
 
 
 def test_a_bad_line_costs_no_other(tmp_path):

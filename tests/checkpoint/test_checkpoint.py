@@ -1,49 +1,13 @@
 import json
 import random
-import string
 
 import pytest
-from tokenizers import Tokenizer, decoders, normalizers, processors
-from tokenizers.models import BPE, WordPiece
+from tokenizers import Tokenizer, decoders
+from tokenizers.models import WordPiece
 from transformers import PreTrainedTokenizerFast
 
 from endstop import Checkpoint, CheckpointError, PromptError, Request, StopMatcher
 from tests.support.models import GPT2, SMOL, byte_tokenizer
-
-TEMPLATE = (
-    "{{ bos_token }}{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}"
-    "{% for m in messages %}{{ m.content }}"
-    "{% for call in m.tool_calls %}{{ call.function.arguments.x }}{% endfor %}{% endfor %}"
-    "{% if enable_thinking %}think{% endif %}{% if add_generation_prompt %}:{% endif %}"
-)
-
-
-@pytest.fixture(scope="module")
-def llama_style(tmp_path_factory):
-    """Byte-fallback BPE that adds BOS, as Llama 2's does."""
-    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
-    pieces += ["▁", *string.ascii_letters, "é", "▁t", "he", "▁the"]
-    merges = [("▁", "t"), ("h", "e"), ("▁t", "he")]
-    backend = Tokenizer(BPE({p: i for i, p in enumerate(pieces)}, merges, byte_fallback=True))
-    backend.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-    )
-    backend.decoder = decoders.Sequence(
-        [
-            decoders.Replace("▁", " "),
-            decoders.ByteFallback(),
-            decoders.Fuse(),
-            decoders.Strip(" ", 1),
-        ]
-    )
-    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", unk_token="<unk>"
-    )
-    tokenizer.chat_template = TEMPLATE
-    folder = tmp_path_factory.mktemp("llama-style")
-    tokenizer.save_pretrained(folder)
-    return Checkpoint.load(folder)
 
 
 def text_of(checkpoint, token_ids):

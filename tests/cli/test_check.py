@@ -7,11 +7,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from endstop import Checkpoint
+from endstop import LLM, Checkpoint, EngineError, EngineUnavailableError
 from endstop.backends.outside.server_connection import ServerOptions
 from endstop.diagnose.raw_server import RawServer
 from endstop.diagnose.suite import run_suite
+from tests.support.fake_vllm import FakeVllm, serving
 from tests.support.models import SMOL
+from tests.support.scripted import ScriptedBackend
 
 SCRIPT = "<script>alert(1)</script>"
 
@@ -147,3 +149,38 @@ def test_the_probe_on_a_users_tokenizer(endstop, tmp_path):
     ]
     assert statuses.count("same") >= 80
     assert endstop("probe", tmp_path).status == 2
+
+
+@pytest.mark.parametrize("group", ["stop strings", "derender"])
+def test_a_frozen_engine_neither_differs_nor_passes(probe_checkpoint, group):
+    with (
+        serving(FakeVllm()) as fake,
+        LLM(probe_checkpoint, "vllm", fake.url, timeout=0.3, max_retries=0) as llm,
+    ):
+        with RawServer(probe_checkpoint, fake.url, "vllm", ServerOptions(timeout=0.3)) as raw:
+            fake.freeze()
+            for subject in (llm, raw):
+                with pytest.raises(EngineUnavailableError, match=r"check stopped at .* in time"):
+                    next(run_suite(subject, only=group))
+
+
+def test_an_error_is_not_a_silent_difference_whatever_its_words(probe_checkpoint):
+    class Failing(ScriptedBackend):
+        async def review(self, job):
+            raise EngineError("the KV store cannot be reached")
+
+    with LLM(probe_checkpoint, Failing([])) as llm:
+        assert {each.status for each in run_suite(llm, only="derender")} == {"refused"}
+
+
+def test_derender_through_endstop_reads_the_engines_own_tokens(probe_checkpoint):
+    backend = ScriptedBackend(b"z" * 12)
+    with LLM(probe_checkpoint, backend) as llm:
+        assert [each.status for each in run_suite(llm, only="derender")] == ["differs"] * 4
+
+
+def test_the_curl_line_has_the_options_but_no_secret(broken, probe_checkpoint):
+    options = ServerOptions(api_key="first-secret", headers={"X-Team": "second-secret"})
+    with RawServer(probe_checkpoint, broken(), "vllm", options) as raw:
+        raw.ask([1], {"max_tokens": 1})
+    assert raw.curl.endswith('-H "Authorization: Bearer $ENDSTOP_API_KEY" -H "X-Team: $X_TEAM"')

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from endstop import PromptError, SamplingParams, StopMatcher
+from endstop import PromptError, SamplingParams, SettingError, StopMatcher, StopState
 from endstop.contract.vocabulary import Vocabulary
 from tests.support.stop_reference import reference_ending
 
@@ -45,6 +45,24 @@ def test_case_in_every_grouping(case):
         assert "".join(map(matcher.feed, steps)) == matcher.text == expect["text"]
         assert matcher.token_ids == emitted[: expect["tokens"]]
         assert (matcher.finish_reason, matcher.stop_reason) == (expect["finish_reason"], reason)
+
+        saved, texts, endings = "{}", [], []
+        for step in steps:
+            anew = StopMatcher(
+                Vocabulary(table, [0, 1], [0]), params, StopState.model_validate_json(saved)
+            )
+            texts.append(anew.feed(step))
+            endings += [(anew.finish_reason, anew.stop_reason)] if anew.finish_reason else []
+            saved = anew.state.model_dump_json()
+        assert "".join(texts) == expect["text"]
+        assert endings == [(expect["finish_reason"], reason)] * bool(expect["finish_reason"])
+
+
+def test_a_state_from_other_stop_strings_is_refused():
+    matcher = StopMatcher(BYTES, {"stop": "abcdef"})
+    matcher.feed(b"abcd")
+    with pytest.raises(SettingError, match="other stop strings"):
+        StopMatcher(BYTES, {"stop": "x"}, matcher.state)
 
 
 pieces = st.sampled_from([b"a", b"b", b"\n", b"\xc3", b"\xa9", b"\xe7\x95", b"\x8c", b"\xff"])

@@ -82,3 +82,14 @@ def check_weight_updates(llm, probe_folder):
             assert (done.text, done.weight_versions) == ("bb", [whole]), done
     finally:
         llm.update_weights(probe_folder)
+
+
+def check_cache_salt(llm, cached_tokens):
+    """`cached_tokens()` is how many prompt tokens the engine has found in its prefix cache."""
+    prompt, hits = [*range(33, 120), *script("salt")] * 3, []
+    for salt in ("one", "one", "two/2", None, "two/2"):
+        before = cached_tokens()
+        [done] = llm.generate(prompt, greedy=True, max_tokens=4, cache_salt=salt)
+        assert (done.text, done.approximate) == ("salt", []), done
+        hits.append(settled(cached_tokens) - before > 100)
+    assert hits == [False, True, False, False, True], hits

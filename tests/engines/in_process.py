@@ -8,6 +8,7 @@ from endstop import LLM
 from endstop.diagnose.suite import run_suite
 from testbed import launch
 from tests.engines.behaviours import (
+    check_cache_salt,
     check_weight_updates,
     crowded_differences,
     script,
@@ -33,13 +34,18 @@ def check_wrapping(folder, backend, engine):
 def vllm(folder):
     from vllm.v1.metrics.reader import get_metrics_snapshot
 
-    def tokens_generated():
-        return sum(m.value for m in get_metrics_snapshot() if m.name == "vllm:generation_tokens")
+    def metric(name):
+        return lambda: sum(m.value for m in get_metrics_snapshot() if m.name == f"vllm:{name}")
 
     # The LLM's mode sets the engine's, so this path shows the other mode than the server's.
     options = {"max_model_len": launch.CONTEXT, **launch.VLLM_OPTIONS}
     with LLM(folder, "vllm", params={"logprobs_mode": "processed"}, **options) as llm:
-        check(llm, DECLARED["vllm"] - {"processed logprobs"} | {"raw logprobs"}, tokens_generated)
+        check(
+            llm,
+            DECLARED["vllm"] - {"processed logprobs"} | {"raw logprobs"},
+            metric("generation_tokens"),
+        )
+        check_cache_salt(llm, metric("prefix_cache_hits"))
         check_wrapping(folder, "vllm", llm.backend.connection.engine)
         check_weight_updates(llm, folder)
 
@@ -71,13 +77,25 @@ def sglang_started_by_endstop(folder):
     with LLM(folder, "sglang", max_model_len=launch.CONTEXT, **options) as llm:
         assert (found := surprises(run_suite(llm), DECLARED["sglang"])) == [], found
         assert (found := crowded_differences(llm)) == [], found
-        check_wrapping(folder, "sglang", llm.backend.connection.engine)
+        check_wrapping(folder, "sglang", engine := llm.backend.connection.engine)
+
+        hits, generate = [], engine.async_generate
+
+        async def counting(**request):
+            reply = await generate(**request)
+            hits.append(reply["meta_info"]["cached_tokens"])
+            return reply
+
+        engine.async_generate = counting
+        check_cache_salt(llm, lambda: sum(hits))
 
 
 def trtllm(folder):
     with LLM(folder, "trtllm") as llm:
         engine = llm.backend.connection.engine
         check(llm, DECLARED["trtllm"], lambda: engine.steps)
+        llm.generate(script("a"), max_tokens=1, cache_salt="a")
+        assert engine.cache_salts == {None, "a"}
 
 
 def megatron(folder):

@@ -20,6 +20,7 @@ from endstop.diagnose.probe import Probe
 from endstop.diagnose.suite import run_suite
 from testbed.launch import serve
 from tests.engines.behaviours import (
+    check_cache_salt,
     check_weight_updates,
     crowded_differences,
     script,
@@ -42,6 +43,7 @@ SERVERS = {
     "megatron-0.19": ("megatron-0.19", [], "megatron-0.19"),
 }
 TOKEN_COUNTER = re.compile(r"^\w+:(?:generation_tokens|tokens_predicted)_total\S* (\S+)$", re.M)
+CACHE_COUNTER = re.compile(r"^\w+:(?:prefix_cache_hits|cached_tokens)_total\S* (\S+)$", re.M)
 
 
 @pytest.fixture(scope="module", params=SERVERS)
@@ -81,11 +83,21 @@ def test_the_engine_stops_after_a_stop_that_only_endstop_sees(server):
     if server.backend in ("megatron", "trtllm"):
         pytest.skip("not a live engine; the in-process tests count its steps")
 
-    def tokens_generated():
-        with urllib.request.urlopen(server.metrics) as reply:
-            return sum(map(float, TOKEN_COUNTER.findall(reply.read().decode())))
+    assert tokens_wasted_on_a_hidden_stop(server.llm, lambda: metric(server, TOKEN_COUNTER)) < 400
 
-    assert tokens_wasted_on_a_hidden_stop(server.llm, tokens_generated) < 400
+
+def metric(server, pattern):
+    with urllib.request.urlopen(server.metrics) as reply:
+        return sum(map(float, pattern.findall(reply.read().decode())))
+
+
+@pytest.mark.filterwarnings("ignore::endstop.ApproximateWarning")
+def test_a_salt_splits_the_prefix_cache_or_is_approximate(server):
+    if server.backend in ("vllm", "sglang", "dynamo"):
+        check_cache_salt(server.llm, lambda: metric(server, CACHE_COUNTER))
+    else:
+        [done] = server.llm.generate(script("hi"), max_tokens=2, cache_salt="a")
+        assert (done.text, done.approximate) == ("hi", ["cache_salt"])
 
 
 @pytest.mark.filterwarnings("ignore::endstop.ApproximateWarning")

@@ -1,11 +1,12 @@
 """Checkpoints for the tests: tiny random ones, and copies of real ones."""
 
 import json
+import string
 from pathlib import Path
 
 import torch
 from huggingface_hub import snapshot_download
-from tokenizers import Tokenizer, decoders, pre_tokenizers
+from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers, processors
 from tokenizers.models import BPE
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -18,6 +19,12 @@ EOS, TOOL, VOCAB_SIZE, CONTEXT = 256, 257, 264, 256
 CHAT_TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}<|eos|>{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+LLAMA_STYLE_TEMPLATE = (
+    "{{ bos_token }}{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}"
+    "{% for m in messages %}{{ m.content }}"
+    "{% for call in m.tool_calls %}{{ call.function.arguments.x }}{% endfor %}{% endfor %}"
+    "{% if enable_thinking %}think{% endif %}{% if add_generation_prompt %}:{% endif %}"
 )
 
 _COMMON = {
@@ -102,6 +109,32 @@ def byte_tokenizer(special=("<|eos|>", "<|tool|>")):
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token=special[0], chat_template=CHAT_TEMPLATE
     )
+
+
+def save_llama_style_tokenizer(folder):
+    """Byte-fallback BPE that adds BOS, as Llama 2's does."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    pieces += ["▁", *string.ascii_letters, "é", "▁t", "he", "▁the"]
+    merges = [("▁", "t"), ("h", "e"), ("▁t", "he")]
+    backend = Tokenizer(BPE({p: i for i, p in enumerate(pieces)}, merges, byte_fallback=True))
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    backend.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1),
+        ]
+    )
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", unk_token="<unk>"
+    )
+    tokenizer.chat_template = LLAMA_STYLE_TEMPLATE
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 def save_tiny(folder, architecture, seed=0, **changes):

@@ -55,7 +55,7 @@ def read_report(path: Path) -> Report:
     cases = report.get("cases")
     if report.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
         raise InputError(
-            f"{path} has format_version {report['format_version']!r}, not {FORMAT_VERSION}. Upgrade."
+            f"{path} has format_version {report['format_version']!r}, not {FORMAT_VERSION}."
         )
     if not isinstance(cases, list) or not all(map(_is_case, cases)):
         raise InputError(f"{path} is not a report from endstop check --json.")
