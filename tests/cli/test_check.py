@@ -156,12 +156,12 @@ def test_a_frozen_engine_neither_differs_nor_passes(probe_checkpoint, group):
     with (
         serving(FakeVllm()) as fake,
         LLM(probe_checkpoint, "vllm", fake.url, timeout=0.3, max_retries=0) as llm,
+        RawServer(probe_checkpoint, fake.url, "vllm", ServerOptions(timeout=0.3)) as raw,
     ):
-        with RawServer(probe_checkpoint, fake.url, "vllm", ServerOptions(timeout=0.3)) as raw:
-            fake.freeze()
-            for subject in (llm, raw):
-                with pytest.raises(EngineUnavailableError, match=r"check stopped at .* in time"):
-                    next(run_suite(subject, only=group))
+        fake.freeze()
+        for subject in (llm, raw):
+            with pytest.raises(EngineUnavailableError, match=r"check stopped at .* in time"):
+                next(run_suite(subject, only=group))
 
 
 def test_an_error_is_not_a_silent_difference_whatever_its_words(probe_checkpoint):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.table import Table
 
+from endstop.backends.adapters import OUTSIDE_ENGINES
 from endstop.backends.options import parse_options
 from endstop.cli import flags, terminal
 from endstop.contract.errors import EngineError
@@ -74,7 +75,8 @@ def _run(arguments: dict[str, Any]) -> "Report":
     subjects: dict[str, Subject] = {}
     with ExitStack() as stack:
         if url:
-            arguments = _SERVER_DEFAULTS | arguments
+            if backend in ("local", ANY_SERVER, *OUTSIDE_ENGINES):  # a plug-in has its own options
+                arguments = _SERVER_DEFAULTS | arguments
             given = {k: v for k, v in arguments.items() if k in ServerOptions.model_fields}
             options = parse_options(ServerOptions, backend, given)
             known = None if backend == "local" else backend

@@ -35,7 +35,7 @@ class HttpClient:
         self.url = str(base.with_fragment(None)).rstrip("/").removesuffix("/v1")
         self.headers, self.proxy = options.request_headers(), options.proxy_for(base)
         self._name, self._timeout = f"{engine} at {self.url}", options.timeout
-        self._tls = options.tls_context()
+        self._tls = options.tls_context(base)
         self._sessions: dict[asyncio.AbstractEventLoop, _Sessions] = {}
         self._background: set[asyncio.Task[None]] = set()
         # For the health check: when the server last sent anything, and all that waits for it.
@@ -221,7 +221,7 @@ class HttpClient:
 
     def _safe(self, message: str) -> str:
         for name, value in self.headers.items():
-            if name == "authorization" or len(value) >= _SHORTEST_SECRET:
+            if len(value) >= _SHORTEST_SECRET:
                 message = message.replace(value.removeprefix("Bearer "), f"[{name}]")
         return message[:_LONGEST_MESSAGE]
 

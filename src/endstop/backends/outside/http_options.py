@@ -42,7 +42,9 @@ class HttpOptions(BaseModel):
             proxy = getproxies().get(url.scheme)
         return parse_url("proxy", proxy) if proxy else None
 
-    def tls_context(self) -> ssl.SSLContext:
+    def tls_context(self, url: URL) -> ssl.SSLContext | bool:
+        if url.scheme == "http" and not (self.ca_bundle or self.client_cert or self.client_key):
+            return True  # aiohttp's default, since reading the system's authorities is slow
         if self.client_key and not self.client_cert:
             raise SettingError("client_key goes with client_cert. Give both.")
         option = "ca_bundle"
