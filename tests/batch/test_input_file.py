@@ -69,7 +69,18 @@ def test_a_windows_code_page_warns_and_another_is_not_guessed(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 @pytest.mark.parametrize(
     "text",
-    ["é", "€5", "£10 ± 2°", "«Ça va?»", "Það er í lagi", "Hyvää päivää", "it’s – “so”…", "Größe"],
+    [
+        "é",
+        "€5",
+        "£10 ± 2°",
+        "«Ça va?»",
+        "Það er í lagi",
+        "Hyvää päivää",
+        "it’s – “so”…",
+        "Größe",
+        "naïve",
+        "µm",
+    ],
 )
 def test_western_text_however_short(tmp_path, text, encoding):
     assert read(tmp_path, "a.csv", f"prompt\r{text}", encoding) == [(None, text, {})]

@@ -8,13 +8,9 @@ from pathlib import Path
 from statistics import mode
 from typing import Any, TextIO
 
-from chardetng_py import EncodingDetector
-
 UNDECODED = re.compile("[\udc80-\udcff]")  # what `open_text` leaves of bytes it cannot read
 _SAMPLED_LINES, _SAMPLED_BYTES = 100, 1000
 _ASCII = "".join(map(chr, range(128)))
-# On a short line, chardetng cannot tell Windows-1252 from its Central European neighbours.
-_WESTERN = ("windows-1252", "windows-1250", "ISO-8859-2")
 _ESCAPE = re.compile(r"\\([nrt\\]|x[0-9A-Fa-f]{2}|u[0-9A-Fa-f]{4})")
 _LETTER_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 
@@ -32,16 +28,20 @@ def _encoding_of(path: Path) -> str:
         file.seek(0)
         guesses = list(map(_guess, islice(filterfalse(str.isascii, file), _SAMPLED_LINES)))
     # Line by line, so that a damaged line in a UTF-8 file does not garble the others.
-    if not guesses or "UTF-8" in guesses or mode(guesses) not in _WESTERN:
+    if not guesses or "UTF-8" in guesses or mode(guesses) != "windows-1252":
         return "utf-8"
     warnings.warn(f"{path} is not UTF-8, so it is read as Windows-1252.", stacklevel=2)
     return "cp1252"
 
 
 def _guess(line: str) -> str:
+    from chardetng_py import EncodingDetector
+
     detector, ascii_length = EncodingDetector(), len(line) - len(line.lstrip(_ASCII))
     detector.feed(f"{line}\n"[: ascii_length + _SAMPLED_BYTES].encode("latin-1"), last=False)
-    return str(detector.guess(tld=None, allow_utf8=True))
+    # A Western domain as the hint settles short lines, but would make Turkish look Western too.
+    is_turkish = detector.guess(tld=None, allow_utf8=True) == "windows-1254"
+    return str(detector.guess(tld=None if is_turkish else b"fr", allow_utf8=True))
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
