@@ -32,7 +32,8 @@ def by_engine(title, **columns):
 
 def greedy_spelling(dialect):
     sent = dialect.spell(SamplingParams(temperature=0))
-    return f"`temperature={sent['temperature']:g}`, `top_k={sent['top_k']}`"
+    fields = [dialect.settings[name].field for name in ("temperature", "top_k")]
+    return ", ".join(f"`{field}={sent[field]:g}`" for field in fields if field)
 
 
 def entry_cell(entry):

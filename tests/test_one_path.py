@@ -4,7 +4,7 @@ import copy
 import json
 import pickle
 import tracemalloc
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 
@@ -63,6 +63,10 @@ def test_a_change_to_one_samples_prompt_never_reaches_another(tiny):
         pickle.loads(pickle.dumps(first)).prompt_token_ids,
     ):
         own.append(1)
+    for stored in (copy.deepcopy([first, second]), pickle.loads(pickle.dumps([first, second]))):
+        stored[0].prompt_token_ids += [1]
+        assert stored[1] == second
+    assert {type(each["prompt_token_ids"]) for each in (asdict(first), first.to_dict())} == {list}
     first.prompt_token_ids += [1]
     assert (first.prompt_token_ids, json.dumps(second.prompt_token_ids)) == (
         [97, 98, 1],
@@ -97,7 +101,7 @@ def test_a_salt_is_on_every_request_of_a_sample(probe_checkpoint):
     assert [salt.isalnum() and len(salt) for salt in hashed] == [64] * 3
 
 
-@pytest.mark.parametrize("salt", [True, ["a"], "a" * 5000, "\ud800"])
+@pytest.mark.parametrize("salt", [True, 1.10, ["a"], "a" * 5000, "\ud800"])
 def test_a_salt_is_text_of_a_bounded_length(salt):
     with pytest.raises(SettingError, match="cache_salt"):
         Request("a", cache_salt=salt)

@@ -52,7 +52,7 @@ def prepare(
     budget = min(params.max_tokens or room, room)
     fitted = {"max_tokens": budget, "min_tokens": min(params.min_tokens, budget)}
     sample = Sample(
-        prompt_token_ids=SharedTokenIds(prompt) if params.n > 1 else prompt,
+        prompt_token_ids=SharedTokenIds.of(prompt) if params.n > 1 else prompt,
         params=params.model_copy(update=fitted),
         stop_set=checkpoint.stop_set(params),
         ending_ids=checkpoint.ending_ids(params),

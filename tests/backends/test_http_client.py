@@ -198,8 +198,8 @@ def test_a_proxy_that_refuses_a_tunnel_sees_no_key_and_shows_no_password():
     ("options", "message"),
     [
         ({"proxy": "socks5://me:secret@127.0.0.1:1"}, "proxy should look like http://host:port"),
-        ({"headers": {"X-A": "secret\r\nX-B: 1"}}, "x-a header"),
-        ({"headers": {"X A": "secret"}}, "headers"),
+        ({"headers": {"X-A": "secret\r\nX-B: 1"}}, "header 'x-a'"),
+        ({"headers": {"X A": "secret"}}, "header 'x a'"),
         ({"headers": "X-A: secret"}, "headers should be"),
         ({"ca_bundle": "missing.pem"}, "Cannot read ca_bundle"),
         ({"client_cert": __file__}, "Cannot read client_cert"),

@@ -61,8 +61,13 @@ def test_case_in_every_grouping(case):
 def test_a_state_from_other_stop_strings_is_refused():
     matcher = StopMatcher(BYTES, {"stop": "abcdef"})
     matcher.feed(b"abcd")
-    with pytest.raises(SettingError, match="other stop strings"):
-        StopMatcher(BYTES, {"stop": "x"}, matcher.state)
+    for stop in ("x", "uvwxyz"):
+        with pytest.raises(SettingError, match="other stop strings"):
+            StopMatcher(BYTES, {"stop": stop}, matcher.state)
+    with pytest.raises(SettingError, match="model_validate_json"):
+        StopMatcher(BYTES, {"stop": "abcdef"}, matcher.state.model_dump_json())
+    with pytest.raises(ValueError, match="state"):
+        StopState.model_validate({"state": {}})
 
 
 pieces = st.sampled_from([b"a", b"b", b"\n", b"\xc3", b"\xa9", b"\xe7\x95", b"\x8c", b"\xff"])

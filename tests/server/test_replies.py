@@ -102,6 +102,23 @@ def test_a_request_sets_a_value_back_to_its_default(byte_checkpoint, name):
     assert given[4:] != given[:1]
 
 
+@pytest.mark.parametrize("off", [{"response_format": {"type": "text"}}, {"structured_outputs": {}}])
+def test_a_request_turns_off_the_configs_constraint(byte_checkpoint, off):
+    backend = Recording(b"b")
+    with in_process(byte_checkpoint, backend, regex="b+", max_tokens=1) as server:
+        for body in ({"prompt": "a"}, {"prompt": "a", **off}):
+            server.post("/v1/completions", body)
+            server.in_three_calls(server, "/v1/completions", body)
+    assert [job.sample.params.regex for job in backend.jobs] == ["b+", "b+", None, None]
+
+
+def test_a_client_inherits_no_sampling_from_the_servers_config(probe_folder, probe_checkpoint):
+    flags = ["--n=2", "--beam-width=2", "--bad-words=a", "--regex=[X-Z]+", "--min-tokens=3"]
+    with served(probe_folder, *flags) as server, LLM(probe_checkpoint, "vllm", server.url) as llm:
+        [done] = llm.generate(script("a~"), logit_bias={ord("E"): 9}, max_tokens=2)
+    assert done.text == "aE"
+
+
 def test_the_server_resolves_and_renders_once(byte_checkpoint, monkeypatch):
     calls, resolve, render = [], layers.resolve, byte_checkpoint.render
     monkeypatch.setattr(layers, "resolve", lambda *a: calls.append("resolve") or resolve(*a))
@@ -128,7 +145,12 @@ def test_a_salt_reaches_the_backend_from_every_route(byte_checkpoint):
 
 
 def test_a_client_of_the_server_learns_what_is_approximate(probe_folder, probe_checkpoint):
-    flags = ["--backend=vllm", "--option=engine_logprobs_mode=raw", "--n=2"]
+    flags = [
+        "--backend=vllm",
+        "--option=engine_logprobs_mode=raw",
+        "--n=2",
+        '--logit-bias={"1": 9}',
+    ]
     exact = {"max_tokens": 900, "stop": [*"wxyz", "c"]}  # the client cuts this stream off
     inexact = {"logprobs": 0, "logprobs_mode": "processed", "top_p": 0.5, "min_p": 0.1}
     requests = [Request(script("abc"), **own | inexact) for own in (exact, {"max_tokens": 2})]
@@ -151,6 +173,7 @@ def test_a_client_of_the_server_learns_what_is_approximate(probe_folder, probe_c
             with pytest.raises(RefusedError, match="turn strict off"):
                 next(llm.stream(requests[0]))
             assert llm.generate(script("abc"), **exact)[0].approximate == []
+    assert not any("logit_bias" in request["sampling_params"] for request in fake.requests)
 
 
 def offsets_and_text(server, body):

@@ -47,14 +47,10 @@ class Lease:
     """A sample's turn on one engine. For a plain `Backend`, that is one call of `generate`."""
 
     plans_legs = False  # whether legs end by design, and so at the same places in a replay
+    rejected: Sequence[int] = ()  # the banned tokens that have come for the next position
 
     def __init__(self, backend: Backend, job: Job) -> None:
         self.backend, self.job = backend, job
-
-    @property
-    def rejected(self) -> Sequence[int]:
-        """The banned tokens that have come for the next position."""
-        return ()
 
     async def review(self) -> list[Verdict]:
         """A backend that is silent on a setting newer than the protocol does not know it."""

@@ -9,7 +9,7 @@ from endstop.backends.completion_builder import CompletionBuilder
 from endstop.backends.continuation import continuation
 from endstop.backends.protocol import Backend, Job
 from endstop.contract.completion import Completion, Delta
-from endstop.contract.errors import ApproximateWarning, EndstopError, EngineError, RefusedError
+from endstop.contract.errors import ApproximateWarning, RefusedError, as_engine_errors
 from endstop.contract.support import Support, Verdict
 from endstop.contract.vocabulary import Vocabulary
 from endstop.grammar.cache import GrammarCache
@@ -32,18 +32,15 @@ class Driver:
         """Generate to the end. A cancel while `is_aborted()` ends the sample as `abort`."""
         job = None
         try:
-            if not is_aborted():
-                grammar = await self._grammars.get(builder.sample.params)
-                job = Job(builder.remainder(), grammar, streamed=sink is not None)
-                if not builder.matcher.finish_reason:  # a resumed sample may be at its end
-                    await self._generate(job, builder, sink)
+            with as_engine_errors(self._backend.name):
+                if not is_aborted():
+                    grammar = await self._grammars.get(builder.sample.params)
+                    job = Job(builder.remainder(), grammar, streamed=sink is not None)
+                    if not builder.matcher.finish_reason:  # a resumed sample may be at its end
+                        await self._generate(job, builder, sink)
         except asyncio.CancelledError:
             if not is_aborted():
                 raise
-        except EndstopError:
-            raise
-        except Exception as error:
-            raise EngineError(f"{self._backend.name}: {type(error).__name__}: {error}") from error
         last = builder.end()
         last.completion = builder.completion(job)
         if sink:

@@ -22,4 +22,5 @@ def parse_options(model: type[_Options], backend: str, options: dict[str, Any]) 
         return model(**{name: value for name, value in options.items() if value is not None})
     except ValidationError as error:
         first = error.errors()[0]  # without its input, which may be a key
-        raise SettingError(f"{first['loc'][0]} {first['msg'].removeprefix('Input ')}.") from None
+        name = ".".join(map(str, first["loc"]))
+        raise SettingError(f"{name} {first['msg'].removeprefix('Input ')}.") from None

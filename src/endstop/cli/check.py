@@ -23,18 +23,12 @@ _STYLES = {"same": "green", "differs": "bold red", "refused": "yellow", "approxi
 
 @flags.with_flags(model_options=flags.MODEL_FLAGS)
 def check(
-    model: Annotated[
-        str | None, typer.Argument(help="The checkpoint that the engine serves.")
-    ] = None,
+    model: Annotated[str | None, typer.Argument(help="The served checkpoint.")] = None,
     *,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     html: Annotated[Path | None, typer.Option(help="Write the report as one HTML file.")] = None,
-    beside: Annotated[
-        list[Path] | None, typer.Option(help="Another run's JSON, for --html.")
-    ] = None,
-    baseline: Annotated[
-        Path | None, typer.Option(help="A JSON report of accepted differences.")
-    ] = None,
+    beside: Annotated[list[Path] | None, typer.Option(help="Other reports, for --html.")] = None,
+    baseline: Annotated[Path | None, typer.Option(help="A report of known differences.")] = None,
     model_options: dict[str, Any],
 ) -> None:
     """Show where an engine departs from the contract, as it is and through Endstop.

@@ -16,9 +16,7 @@ from endstop.files.atomic import replacing
 
 def doctor(
     model: Annotated[str, typer.Argument(help="A hub name or a folder. No weights are read.")],
-    fix: Annotated[
-        Path | None, typer.Option(help="Write a corrected generation_config.json there.")
-    ] = None,
+    fix: Annotated[Path | None, typer.Option(help="Write generation_config.json there.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Let --fix replace one.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
     revision: Annotated[str | None, typer.Option(help="The hub branch, tag or commit.")] = None,

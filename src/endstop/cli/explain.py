@@ -20,9 +20,7 @@ from endstop.contract.params import SamplingParams
 def explain(
     config: Annotated[Path | None, typer.Argument(help="Endstop's or NeMo-RL's.")] = None,
     *,
-    backend: Annotated[
-        list[str] | None, typer.Option(help="Only this one. Repeat it for more.")
-    ] = None,
+    backend: Annotated[list[str] | None, typer.Option(help="Only this; may repeat.")] = None,
     model: Annotated[str | None, typer.Option(help="Fill in this checkpoint's EOS ids.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
     settings: dict[str, Any],

@@ -12,12 +12,8 @@ from endstop.contract.errors import InputError
 
 def probe(
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
-    tokenizer: Annotated[
-        str | None, typer.Option(help="Use this model's tokenizer and EOS files.")
-    ] = None,
-    trust_remote_code: Annotated[
-        bool, typer.Option(help="Let that tokenizer's own code run.")
-    ] = False,
+    tokenizer: Annotated[str | None, typer.Option(help="A model's tokenizer and EOS.")] = None,
+    trust_remote_code: Annotated[bool, typer.Option(help="Let its own code run.")] = False,
 ) -> None:
     """Write the probe: a tiny Llama whose output is known, for `endstop check`."""
     from endstop.diagnose.probe_folder import write_probe

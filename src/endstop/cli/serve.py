@@ -32,9 +32,7 @@ def serve(
     *,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    served_model_name: Annotated[
-        str | None, typer.Option(help="The name that clients use.")
-    ] = None,
+    served_model_name: Annotated[str | None, typer.Option(help="The name for clients.")] = None,
     request_params: Annotated[
         RequestParams,
         typer.Option(help="Whether a request may change the config's sampling values."),

@@ -1,5 +1,6 @@
 """What generation returns."""
 
+from copy import copy
 from dataclasses import InitVar, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -49,7 +50,12 @@ class Completion:
         return list(self.extra.get("weight_versions", ()))
 
     def to_dict(self) -> dict[str, Any]:
-        return {each.name: getattr(self, each.name) for each in fields(self)}
+        state = self.__getstate__()
+        return {each.name: state[each.name] for each in fields(self)}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle or a copy gets a prompt list of its own."""
+        return vars(self) | {"prompt_token_ids": copy(self.prompt_token_ids)}
 
 
 @dataclass(kw_only=True, slots=True)

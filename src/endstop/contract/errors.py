@@ -1,6 +1,7 @@
 """Every error and warning that Endstop raises."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -57,6 +58,16 @@ class EngineUnavailableError(EngineError):
     """The engine is unreachable, overloaded or failing. Asking again later may work."""
 
     retry_after: float = 0  # seconds, if the server said
+
+
+@contextmanager
+def as_engine_errors(engine: str) -> Iterator[None]:
+    try:
+        yield
+    except EndstopError:
+        raise
+    except Exception as error:
+        raise EngineError(f"{engine}: {type(error).__name__}: {error}") from error
 
 
 class GenerationError(EndstopError):

@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NoReturn
@@ -48,6 +48,15 @@ def extend_key(key: bytes, token_ids: Sequence[int]) -> bytes:
 
 class SharedTokenIds(list[int]):
     """The prompt of several samples. It is read-only, since a change would reach them all."""
+
+    def __new__(cls, token_ids: Iterable[int] = ()) -> list[int]:  # type: ignore[misc]
+        """A copy made as `type(x)(items)`, as by `dataclasses.asdict`, is a plain list."""
+        return list(token_ids)
+
+    @classmethod
+    def of(cls, token_ids: list[int]) -> list[int]:
+        list.extend(shared := list.__new__(cls), token_ids)
+        return shared
 
     def __iadd__(self, more: Any) -> list[int]:  # type: ignore[misc,override]
         return [*self, *more]

@@ -1,6 +1,7 @@
 """`StopMatcher`: where a sequence ends, and what its text is."""
 
 import codecs
+import zlib
 from collections.abc import Iterable
 from itertools import compress
 
@@ -17,7 +18,9 @@ from endstop.contract.vocabulary import Vocabulary
 class StopState(BaseModel):
     """A `StopMatcher`'s place in a sequence. It fits in JSON, and does not grow with the text."""
 
-    model_config = ConfigDict(frozen=True, ser_json_bytes="hex", val_json_bytes="hex")
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", ser_json_bytes="hex", val_json_bytes="hex"
+    )
 
     tokens: NonNegativeInt = 0
     automaton: NonNegativeInt = 0
@@ -25,6 +28,7 @@ class StopState(BaseModel):
     shown: bytes = b""  # for each held byte, 0 if it belongs to a hidden token
     unfinished: bytes = b""  # the start of a character
     ended: bool = False
+    stops_checksum: int | None = None  # `automaton` means nothing under other stop strings
 
 
 _START = StopState()
@@ -38,9 +42,13 @@ class StopMatcher:
     """
 
     def __init__(
-        self, checkpoint: Vocabulary, params: ParamsLike = None, state: StopState = _START
+        self, checkpoint: Vocabulary, params: ParamsLike = None, state: StopState | None = None
     ) -> None:
-        params = as_params(params)
+        params, state = as_params(params), state or _START
+        if not isinstance(state, StopState):
+            raise SettingError(
+                "state should be a StopState. Read one with its model_validate_json."
+            )
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
@@ -56,7 +64,9 @@ class StopMatcher:
         self._automaton = stop_automaton(params.stop)
         self._first_characters = frozenset(stop[0] for stop in params.stop)
 
-        if state.automaton >= len(self._automaton.match) or len(state.held) != len(state.shown):
+        self._checksum = zlib.crc32(ascii(params.stop).encode())
+        fits = state.automaton < len(self._automaton.match) and len(state.held) == len(state.shown)
+        if not fits or state.stops_checksum not in (None, self._checksum):
             raise SettingError(
                 "The saved state is from other stop strings. Give the same settings."
             )
@@ -73,6 +83,7 @@ class StopMatcher:
             shown=self._held_shown,
             unfinished=self._unfinished,
             ended=self._ended,
+            stops_checksum=self._checksum,
         )
 
     @property

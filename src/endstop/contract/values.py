@@ -96,10 +96,14 @@ def _schema(schema: Any) -> Any:
         raise ValueError(f"is not JSON: {error}") from None
 
 
-def _cache_salt(salt: Any) -> Any:
-    """A trainer's step number is a common salt."""
-    salt = plain(salt)
-    return str(salt) if type(salt) in (int, float) else salt
+def _cache_salt(salt: Any) -> str:
+    """A trainer's step number is a common salt. A float is not taken: 1.10 would become 1.1."""
+    salt = str(plain(salt)) if type(plain(salt)) is int else salt
+    if not isinstance(salt, str) or _byte_length(salt) > limits.MAX_CACHE_SALT_BYTES:
+        raise ValueError(
+            f"should be text in quotes, of up to {limits.MAX_CACHE_SALT_BYTES:,} bytes"
+        )
+    return salt
 
 
 def _clamped_bias(bias: float) -> float:
@@ -120,16 +124,12 @@ LogprobCount = Annotated[int, Field(ge=0, le=limits.MAX_LOGPROBS), BeforeValidat
 Mode = Annotated[LogprobsMode, BeforeValidator(_logprobs_mode)]
 LogitBias = dict[TokenId, Annotated[Real, AfterValidator(_clamped_bias)]]
 GrammarSource = Annotated[str, AfterValidator(_grammar_source)]
-CacheSalt = Annotated[str, Field(max_length=limits.MAX_CACHE_SALT), BeforeValidator(_cache_salt)]
+CacheSalt = Annotated[str, BeforeValidator(_cache_salt)]
 JsonSchema = Annotated[dict[str, Any], BeforeValidator(_schema)]
 
 _Texts = Annotated[tuple[str, ...], BeforeValidator(_one_or_many), AfterValidator(_distinct)]
 StopStrings = Annotated[_Texts, AfterValidator(_stop_strings)]
 BadWords = Annotated[_Texts, AfterValidator(_bad_words)]
 Choices = Annotated[tuple[str, ...], AfterValidator(_distinct), AfterValidator(_choices)]
-StopTokenIds = Annotated[
-    tuple[TokenId, ...],
-    BeforeValidator(_one_or_many),
-    AfterValidator(_distinct),
-    AfterValidator(_stop_token_ids),
-]
+_Ids = Annotated[tuple[TokenId, ...], BeforeValidator(_one_or_many), AfterValidator(_distinct)]
+StopTokenIds = Annotated[_Ids, AfterValidator(_stop_token_ids)]

@@ -1,8 +1,10 @@
 """What each backend and path is sent for some settings, and what the engine would do unaided."""
 
 import asyncio
+import sys
+from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 from endstop.backends.adapters import load_adapter
 from endstop.backends.outside.bans import Bans
@@ -12,11 +14,9 @@ from endstop.backends.outside.logprob_modes import mode_to_ask_for
 from endstop.backends.outside.review import review
 from endstop.backends.protocol import Job, Opening
 from endstop.checkpoint import Checkpoint
-from endstop.contract.layers import resolve
 from endstop.contract.params import FILTERS, SamplingParams
 from endstop.contract.request import Request
-from endstop.contract.sample import Sample
-from endstop.contract.support import Support
+from endstop.contract.support import Support, Verdict
 from endstop.contract.vocabulary import Vocabulary
 from endstop.grammar.cache import GrammarCache
 from endstop.prepare import prepare
@@ -25,50 +25,37 @@ _ROOM = 987_654_321  # stands for the room left in the context
 _PLACEHOLDERS = {"token_ids", "prompt", "input_ids"}
 
 
+class _UnknownCheckpoint(Checkpoint):
+    """Byte tokens with no EOS, and placeholders for the rest."""
+
+    def __init__(self) -> None:
+        Vocabulary.__init__(self, [bytes([byte]) for byte in range(256)], [], [])
+        self.model, self.model_vocab_size = "<model>", sys.maxsize
+        self.tokenizer = SimpleNamespace(eos_token_id="<the tokenizer's EOS>")
+
+    def encode(self, text: str, add_bos: bool = False) -> list[int]:
+        return []
+
+
 def explain(
     params: SamplingParams, backends: list[str], checkpoint: Checkpoint | None
 ) -> list[dict[str, Any]]:
     """Without a checkpoint, the payloads lack its EOS ids and the ids of bad words."""
-    job = _job(resolve(params), checkpoint)
-    return [
-        _explain_path(params, b, *path, job) for b in backends for path in _paths(b, checkpoint)
-    ]
+    model = checkpoint or _UnknownCheckpoint()
+    sample = prepare(model, _ROOM + 1, Request([0], params)).sample
+    job = Job(sample, asyncio.run(GrammarCache(model).get(sample.params)))
+    return [_explain_path(params, b, *path, job) for b in backends for path in _paths(b, model)]
 
 
-def _job(params: SamplingParams, checkpoint: Checkpoint | None) -> Job:
-    vocabulary = checkpoint or Vocabulary([bytes([byte]) for byte in range(256)], [], [])
-    if checkpoint:
-        sample = prepare(checkpoint, _ROOM + 1, Request([0], params)).sample
-    else:
-        stops, fitted = frozenset(params.stop_token_ids), {"max_tokens": params.max_tokens or _ROOM}
-        sample = Sample(
-            prompt_token_ids=[0],
-            params=params.model_copy(update=fitted),
-            stop_set=stops,
-            ending_ids=stops,
-        )
-    return Job(sample, asyncio.run(GrammarCache(vocabulary).get(params)))
-
-
-def _paths(backend: str, checkpoint: Checkpoint | None) -> list[tuple[str, Connection]]:
+def _paths(backend: str, checkpoint: Checkpoint) -> Iterator[tuple[str, Connection]]:
     """Connections that are never started, so nothing is reached."""
-    unknown = SimpleNamespace(
-        model="<model>",
-        tokenizer=SimpleNamespace(eos_token_id="<the tokenizer's EOS>"),
-        eos_token_ids=frozenset(),
-        special_token_ids=frozenset(),
-        plain_texts={},
-    )
-    model, adapter = checkpoint or cast(Checkpoint, unknown), load_adapter(backend)
-    paths: list[tuple[str, Connection]] = []
+    adapter = load_adapter(backend)
     if adapter.in_process:
-        wrapping = Opening(model, options={"engine": object()})
-        paths.append(("in process", adapter.in_process(wrapping)))
+        yield "in process", adapter.in_process(Opening(checkpoint, options={"engine": object()}))
     for route in (adapter.server.route, *adapter.server.other_routes):
-        server = adapter.server(Opening(model, "http://127.0.0.1"))
+        server = adapter.server(Opening(checkpoint, "http://127.0.0.1"))
         server.route = route
-        paths.append((f"POST {route}", server))
-    return paths
+        yield f"POST {route}", server
 
 
 def _explain_path(
@@ -86,20 +73,20 @@ def _explain_path(
         payload = _with_placeholders(connection.payload(leg))
     sent, settings = dialect.spell(params), []
     for name in dict.fromkeys([*given.given(), *verdicts]):
-        verdict, value = verdicts.get(name), getattr(given, name)
+        verdict, value = verdicts.get(name, Verdict(name, Support.NATIVE)), getattr(given, name)
         field = dialect.settings[name].field
-        is_plain = isinstance(sent.get(field or ""), int | float) and sent[field or ""] != _ROOM
+        number = sent.get(field or "") if payload and name != "min_tokens" else None
+        row = {
+            "setting": name,
+            "value": value,
+            "status": str(verdict.support),
+            "why": verdict.reason,
+        }
+        row["sent_as"] = (
+            f"{field}={number}" if isinstance(number, int | float) and number != _ROOM else ""
+        )
         settings.append(
-            {
-                "setting": name,
-                "value": value,
-                "status": str(verdict.support if verdict else Support.NATIVE),
-                "why": verdict.reason if verdict else "",
-                "sent_as": f"{field}={sent[field or '']}"
-                if is_plain and payload and name != "min_tokens"
-                else "",
-                "unaided": load_adapter(backend).unaided.get(_topic(name, value), ""),
-            }
+            row | {"unaided": load_adapter(backend).unaided.get(_topic(name, value), "")}
         )
     return {"backend": backend, "path": path, "payload": payload, "settings": settings}
 

@@ -63,11 +63,9 @@ class RawServer:
         async def replies() -> list[Any]:
             return await asyncio.gather(*(self._http.json(_ROUTE, body) for _ in range(repeats)))
 
-        return [
-            _answer([reply | {"choices": [choice]}], prompt, alone=len(reply["choices"]) == 1)
-            for reply in self._run(_ROUTE, body, replies())
-            for choice in reply["choices"]
-        ]
+        whole = self._run(_ROUTE, body, replies())
+        each = [(r | {"choices": [c]}, len(r["choices"]) == 1) for r in whole for c in r["choices"]]
+        return [_answer([reply], prompt, alone) for reply, alone in each]
 
     def ask_streamed(self, prompt: list[int], settings: Settings) -> Answer:
         body = self._body(prompt, settings) | {"stream": True}

@@ -106,23 +106,15 @@ def _scripted(subject: Subject, trial: Trial, group: str) -> _Comparison:
         expected = trial.expected
         ids = expected.token_ids
         # Only what both sides know is compared.
-        parts = [
-            ("text", expected.text, answer.text),
-            ("finish reason", expected.finish_reason, answer.finish_reason),
-            *(
-                [("tokens", len(ids), answer.token_count)]
-                if ids and answer.token_count is not None
-                else ()
-            ),
-            *([("ids", ids, answer.token_ids)] if ids and answer.token_ids is not None else ()),
-            *(
-                [("stop reason", expected.stop_reason, answer.stop_reason)]
-                * subject.tells_stop_reason
-            ),
-        ]
-        first, second = (
-            ", ".join(f"{part[0]} {part[side]!r}" for part in parts) for side in (1, 2)
-        )
+        parts: list[tuple[str, object, object]] = [("text", expected.text, answer.text)]
+        parts.append(("finish reason", expected.finish_reason, answer.finish_reason))
+        if ids and answer.token_count is not None:
+            parts.append(("tokens", len(ids), answer.token_count))
+        if ids and answer.token_ids is not None:
+            parts.append(("ids", ids, answer.token_ids))
+        if subject.tells_stop_reason:
+            parts.append(("stop reason", expected.stop_reason, answer.stop_reason))
+        first, second = (", ".join(f"{p[0]} {p[side]!r}" for p in parts) for side in (1, 2))
         return how + first, how + second
 
     expected, actual = both(subject.ask(trial.prompt, trial.settings)[0], "")

@@ -82,15 +82,10 @@ class BeamSearch:
         options = [each for each in offered if each[1][0] > -math.inf]
         likeliest = options[: self.sample.params.logprobs]
         top = raw_top or {token: reported for token, (_, reported), _ in likeliest}
-        self._offers[beam] = [
-            Candidate(
-                beam,
-                Path(path, token, reported, top, path.score + raw, path.length + 1),
-                judgement[at.REASON],
-                judgement[at.NEW_STATE],
-            )
-            for token, (raw, reported), judgement in options
-        ]
+        self._offers[beam] = []
+        for token, (raw, reported), judged in options:
+            longer = Path(path, token, reported, top, path.score + raw, path.length + 1)
+            self._offers[beam] += [Candidate(beam, longer, judged[at.REASON], judged[at.NEW_STATE])]
 
     def advance(self) -> list[tuple[Sequence, Sequence]]:
         """Choose the next beams, and return each with its parent. None are left at the end."""
@@ -119,14 +114,9 @@ class BeamSearch:
             steps.append(path)
             path = path.before
         steps.reverse()
-        return Chunk(
-            [step.token for step in steps],
-            [step.logprob for step in steps],
-            [dict(step.top_logprobs) for step in steps],
-            list(self._root.prompt_logprobs),
-            list(self._root.prompt_top_logprobs),
-            finished=True,
-        )
+        columns = [step.token for step in steps], [step.logprob for step in steps]
+        prompt = list(self._root.prompt_logprobs), list(self._root.prompt_top_logprobs)
+        return Chunk(*columns, [dict(step.top_logprobs) for step in steps], *prompt, finished=True)
 
     def _rank(self, score: float, length: int) -> float:
         """Orders as score / length ** length_penalty does, and cannot overflow."""

@@ -49,16 +49,14 @@ class NemoGeneration:
         for row, (each, length) in enumerate(zip(completions, lengths, strict=True)):
             output_ids[row, :length] = torch.tensor(each.prompt_token_ids + each.token_ids)
             logprobs[row, len(each.prompt_token_ids) : length] = torch.tensor(each.logprobs)
+        generated = [len(each.token_ids) for each in completions]
+        truncated = [each.finish_reason != "stop" for each in completions]
         batch = {
             "output_ids": output_ids,
             "logprobs": logprobs,
-            "generation_lengths": torch.tensor(
-                [len(c.token_ids) for c in completions], dtype=torch.long
-            ),
+            "generation_lengths": torch.tensor(generated, dtype=torch.long),
             "unpadded_sequence_lengths": torch.tensor(lengths, dtype=torch.long),
-            "truncated": torch.tensor(
-                [c.finish_reason != "stop" for c in completions], dtype=torch.bool
-            ),
+            "truncated": torch.tensor(truncated, dtype=torch.bool),
         }
         try:
             return import_module("nemo_rl.distributed.batched_data_dict").BatchedDataDict(batch)

@@ -121,7 +121,7 @@ class _Routes:
 
     async def generate(self, body: bodies.GenerateBody, request: Request) -> Response:
         def prepared() -> PreparedRequest:
-            return self._renderer.prepare(spellings.from_generate_body(body))
+            return self._renderer.prepare(spellings.from_generate_body(body), body)
 
         assert self._generator
         ready = await self._work(body, request, prepared)
@@ -173,7 +173,9 @@ class _Routes:
         rendered = await self._work(body, request, lambda: self._renderer.render(body))
         shared = body.model_dump(include={"stream_options", "return_token_ids"})
         shared |= {"model": self._model, "stream": bool(body.stream)}
-        own = map(spellings.to_generate_body, rendered.requests)
+        own = [
+            spellings.to_generate_body(r, self._renderer.policy.params) for r in rendered.requests
+        ]
         return [{"request_id": _new_id(body), **each, **shared} for each in own]
 
     async def _work(self, body: bodies.Body, request: Request, work: Callable[[], _T]) -> _T:

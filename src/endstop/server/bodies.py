@@ -164,33 +164,21 @@ class DerenderBody(Body):
 
     request: CompletionBody | ChatBody | None = None
     stream: bool = False
+    generate_response: Generated | None = None  # a chat's
+    generate_responses: list[Generated] | None = None  # one for each prompt of a completion
     generate_chunk: Generated | None = None
     stream_state: dict[str, Any] | None = None
     prompt_tokens: list[int] | int | None = None
     prompt_index: Annotated[int, Field(ge=0)] = 0  # which prompt a stream's chunk belongs to
-
-    @property
-    def responses(self) -> list[Generated]:
-        raise NotImplementedError
 
 
 class CompletionDerenderBody(DerenderBody):
     """The body of /v1/completions/derender."""
 
     request: CompletionBody | None = Field(None, alias="completion_request")
-    generate_responses: list[Generated] | None = None
-
-    @property
-    def responses(self) -> list[Generated]:
-        return self.generate_responses or []
 
 
 class ChatDerenderBody(DerenderBody):
     """The body of /v1/chat/completions/derender."""
 
     request: ChatBody | None = Field(None, alias="chat_request")
-    generate_response: Generated | None = None
-
-    @property
-    def responses(self) -> list[Generated]:
-        return [self.generate_response] if self.generate_response else []

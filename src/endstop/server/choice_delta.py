@@ -1,5 +1,6 @@
-"""`ChoiceDelta`: the next part of one choice, whether it comes from an LLM or from the wire."""
+"""What replies are made of, whether it comes from an LLM or from the wire."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
@@ -46,10 +47,29 @@ class ChoiceDelta(TokenColumns):
         ending = {"finish_reason": self.finish_reason, "stop_reason": self.stop_reason}
         return {"index": index, "logprobs": None, **ending, **self.details}
 
+    def wire_prompt_logprobs(self) -> list[Any]:
+        """vLLM's layout, where the first token has none."""
+        rows = self.prompt_logprobs or ()
+        return [None, *({str(t): {"logprob": value} for t, value in row.items()} for row in rows)]
+
     def emptied(self) -> "ChoiceDelta":
         """Without its output, for a request that only echoes the prompt."""
         finish_reason = self.finish_reason and "length"
         return replace(self.sliced(0, 0), text="", finish_reason=finish_reason, stop_reason=None)
+
+
+class ReplyFormat(ABC):
+    """How one route writes its replies, and its count of the tokens in them."""
+
+    prompt_tokens = completion_tokens = 0
+
+    @abstractmethod
+    def write(self, deltas: Iterable[ChoiceDelta], streamed: bool = True) -> dict[str, Any]:
+        """A chunk of a stream, or a whole reply less its usage."""
+
+    def with_usage(self, deltas: Iterable[ChoiceDelta], streamed: bool) -> dict[str, Any]:
+        reply = self.write(deltas, streamed)
+        return reply | {"usage": usage(self.prompt_tokens, self.completion_tokens)}
 
 
 def details_of(source: object) -> dict[str, Any]:
@@ -76,14 +96,5 @@ def likeliest_by_text(pairs: Iterable[tuple[str, float]]) -> dict[str, float]:
 
 
 def usage(prompt_tokens: int, completion_tokens: int) -> dict[str, int]:
-    return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-    }
-
-
-def wire_prompt_logprobs(rows: list[TopLogprobs]) -> list[Any]:
-    """vLLM's layout, where the first token has none."""
-    scored = [{str(token): {"logprob": value} for token, value in row.items()} for row in rows]
-    return [None, *scored]
+    counts = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
+    return counts | {"total_tokens": prompt_tokens + completion_tokens}

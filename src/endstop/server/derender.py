@@ -25,13 +25,13 @@ class _StreamState(BaseModel):
 
 def derender(renderer: Renderer, model: str, body: bodies.DerenderBody) -> dict[str, Any]:
     """The whole reply, or with `stream` the next chunk and its state."""
-    responses = [body.generate_chunk] if body.stream else body.responses
-    if not (responses and responses[0]):
+    is_chat = isinstance(body, bodies.ChatDerenderBody)
+    given = [body.generate_response] if is_chat else body.generate_responses or []
+    if not (responses := list(filter(None, [body.generate_chunk] if body.stream else given))):
         raise SettingError("Give the generate response, or with stream a generate_chunk.")
     if body.request:
         rendered = renderer.render(body.request)
     else:  # the config's settings apply, and the prompts are unknown
-        is_chat = isinstance(body, bodies.ChatDerenderBody)
         blank = bodies.ChatBody(messages=[{}]) if is_chat else bodies.CompletionBody(prompt="")
         rendered = Rendered(blank, [[]] * len(responses), resolve(renderer.policy.params))
     first, counts = responses[0], body.prompt_tokens
@@ -41,7 +41,7 @@ def derender(renderer: Renderer, model: str, body: bodies.DerenderBody) -> dict[
     if counts is not None:
         reply.prompt_tokens = sum(counts) if isinstance(counts, list) else counts
     derenderer = _Derenderer(rendered, renderer.checkpoint, reply)
-    return derenderer.chunk(first, body) if body.stream else derenderer.whole(body)
+    return derenderer.chunk(first, body) if body.stream else derenderer.whole(responses, body)
 
 
 class _Derenderer:
@@ -49,8 +49,7 @@ class _Derenderer:
         self._rendered, self._vocabulary, self._reply = rendered, vocabulary, reply
         self._state: _StreamState | None = None  # a stream's
 
-    def whole(self, body: bodies.DerenderBody) -> dict[str, Any]:
-        responses = body.responses
+    def whole(self, responses: list[bodies.Generated], body: bodies.DerenderBody) -> dict[str, Any]:
         if len(responses) != len(self._rendered.prompts):
             raise SettingError("There should be one generate response for each prompt.")
         if body.prompt_tokens is None and all(each.usage for each in responses):
@@ -58,7 +57,7 @@ class _Derenderer:
         deltas = [
             self._delta(r, i, choice) for i, r in enumerate(responses) for choice in r.choices
         ]
-        return self._reply.whole(deltas)
+        return self._reply.with_usage(deltas, streamed=False)
 
     def chunk(self, chunk: bodies.Generated, body: bodies.DerenderBody) -> dict[str, Any]:
         if body.prompt_index >= len(self._rendered.prompts):
@@ -70,7 +69,7 @@ class _Derenderer:
         except ValidationError:
             raise SettingError("stream_state should be the one that the last chunk gave.") from None
         self._reply.states = state.choices
-        result = self._reply.chunk(self._delta(chunk, body.prompt_index, c) for c in chunk.choices)
+        result = self._reply.write(self._delta(chunk, body.prompt_index, c) for c in chunk.choices)
         if chunk.usage:
             result["usage"] = usage(chunk.usage.prompt_tokens, chunk.usage.completion_tokens or 0)
         return {"chunk": result, "stream_state": state.model_dump(mode="json")}

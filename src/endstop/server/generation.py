@@ -5,7 +5,7 @@ import json
 import time
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 from starlette.responses import Response
@@ -16,22 +16,12 @@ from endstop.contract.completion import Completion
 from endstop.contract.errors import EndstopError
 from endstop.prepare import PreparedRequest
 from endstop.server.bodies import Streamable, StreamOptions
-from endstop.server.choice_delta import ChoiceDelta, usage
+from endstop.server.choice_delta import ChoiceDelta, ReplyFormat, usage
 from endstop.server.errors import HttpError, error_json, error_response
 from endstop.server.metrics import Metrics
 
 STALLED_READER_SECONDS = 60.0
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-
-
-class ReplyFormat(Protocol):
-    """How one route writes its replies."""
-
-    completion_tokens: int  # written so far
-
-    def whole(self, deltas: Iterable[ChoiceDelta]) -> dict[str, Any]: ...
-    def chunk(self, deltas: Iterable[ChoiceDelta]) -> dict[str, Any]: ...
-    def usage_chunk(self) -> dict[str, Any]: ...
 
 
 def encoded(content: Any) -> bytes:
@@ -99,7 +89,7 @@ class Generation(Response):
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             if not self._request.stream:
-                reply = self._format.whole(await self._whole_choices())
+                reply = self._format.with_usage(await self._whole_choices(), streamed=False)
                 await json_response(reply)(scope, receive, send)
                 return
             await self._stream(send)
@@ -133,13 +123,13 @@ class Generation(Response):
                             self._count(delta.completion)
                     await self._send(send, self._events(map(ChoiceDelta.of, deltas)))
         if self._options.include_usage:
-            await self._send(send, b"data: %s\n\n" % encoded(self._format.usage_chunk()))
+            await self._send(send, b"data: %s\n\n" % encoded(self._format.with_usage([], True)))
 
     def _events(self, deltas: Iterable[ChoiceDelta]) -> bytes:
         return b"".join([b"data: %s\n\n" % encoded(self._event(each)) for each in deltas])
 
     def _event(self, delta: ChoiceDelta) -> dict[str, Any]:
-        before, event = self._format.completion_tokens, self._format.chunk([delta])
+        before, event = self._format.completion_tokens, self._format.write([delta])
         if self._options.continuous_usage_stats:  # as in vLLM, each choice has a count of its own
             choice = delta.prompt_index, delta.index
             prompt = self._requests[delta.prompt_index].prompt

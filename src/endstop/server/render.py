@@ -12,7 +12,7 @@ from endstop.contract.params import SAMPLING_VALUES, SamplingParams, as_params
 from endstop.contract.request import Request
 from endstop.prepare import PreparedRequest, prepare
 from endstop.server import parsing, spellings
-from endstop.server.bodies import Chat, ChatBody, CompletionBody
+from endstop.server.bodies import Chat, ChatBody, CompletionBody, GenerateBody, OpenAiBody
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,10 @@ class Renderer:
     def render(self, body: CompletionBody | ChatBody) -> Rendered:
         return self._chat(body) if isinstance(body, ChatBody) else self._completion(body)
 
-    def prepare(self, request: Request) -> PreparedRequest:
+    def prepare(self, request: Request, body: OpenAiBody | GenerateBody) -> PreparedRequest:
         config = self.policy.config_for(request.params)
+        if config.constraint and spellings.lifts_constraint(body):
+            config = as_params(config.given() | {config.constraint: None})
         return prepare(self.checkpoint, self.context_length, request, config)
 
     def prompt_of(self, given: str | list[int], add_special_tokens: bool) -> str | list[int]:
@@ -99,7 +101,7 @@ class Renderer:
         prompts, requests = [given] if one else given, []
         for each in prompts:
             prompt = self.prompt_of(each, body.add_special_tokens)
-            requests.append(self.prepare(Request(prompt, own)))
+            requests.append(self.prepare(Request(prompt, own), body))
             if len(prompts) * requests[0].resolved.n > MAX_SAMPLES:
                 raise SettingError(
                     f"Prompts times n is over the limit of {MAX_SAMPLES:,} samples. Send fewer."
@@ -124,7 +126,7 @@ class Renderer:
             settings["json_schema"], parser.mode = forced_call, "bare call"
         if self._tags_are_special:
             settings.setdefault("skip_special_tokens", False)
-        prepared = self.prepare(self.chat_request(body, SamplingParams(**settings)))
+        prepared = self.prepare(self.chat_request(body, SamplingParams(**settings)), body)
         prompt, params = prepared.sample.prompt_token_ids, prepared.resolved
         if not params.constraint:
             if parser.reasoning and _opens_reasoning(self.checkpoint, prompt):
@@ -169,14 +171,10 @@ def _forced_call_schema(body: ChatBody) -> dict[str, Any] | None:
     if not named:
         raise SettingError("tool_choice names no function that is in tools. Add it there.")
     schemas = [each.get("parameters") or {"type": "object"} for each in named]
-    calls = [
-        {
-            "type": "object",
-            "properties": {"name": {"const": each["name"]}, "arguments": schema},
-            "required": ["name", "arguments"],
-        }
-        for each, schema in zip(named, schemas, strict=True)
-    ]
+    calls = []
+    for each, schema in zip(named, schemas, strict=True):
+        properties = {"name": {"const": each["name"]}, "arguments": schema}
+        calls.append({"type": "object", "properties": properties, "required": list(properties)})
     # References inside a function's parameters point at the root.
     defs = [each.get("$defs") for each in schemas if isinstance(each, dict)]
     shared = {k: v for each in defs if isinstance(each, dict) for k, v in each.items()}

@@ -8,13 +8,7 @@ from endstop.checkpoint import Checkpoint
 from endstop.contract.completion import TopLogprobs
 from endstop.contract.vocabulary import whole_text
 from endstop.server.bodies import CompletionBody
-from endstop.server.choice_delta import (
-    ChoiceDelta,
-    likeliest_by_text,
-    scored_rows,
-    usage,
-    wire_prompt_logprobs,
-)
+from endstop.server.choice_delta import ChoiceDelta, ReplyFormat, likeliest_by_text, scored_rows
 from endstop.server.parsing import Parser
 from endstop.server.render import Rendered
 from endstop.server.text_offsets import TextOffsets, offsets_in_text
@@ -26,14 +20,13 @@ class ChoiceState(TextOffsets):
     parser: Parser | None = None
 
 
-class Reply:
+class Reply(ReplyFormat):
     """The reply format of OpenAI's completions and chat routes."""
 
     def __init__(
         self, rendered: Rendered, vocabulary: Checkpoint, model: str, reply_id: str, created: int
     ) -> None:
         self.states: dict[int, ChoiceState] = {}
-        self.completion_tokens = 0
         self.prompt_tokens = sum(map(len, rendered.prompts))
         self._rendered, self._body, self._vocabulary = rendered, rendered.body, vocabulary
         self._is_chat = not isinstance(rendered.body, CompletionBody)
@@ -41,17 +34,7 @@ class Reply:
         asked = rendered.body.logprobs
         self._shows_logprobs = asked is not None and asked is not False
 
-    def whole(self, deltas: Iterable[ChoiceDelta]) -> dict[str, Any]:
-        reply = self._envelope(deltas, streamed=False)
-        return reply | {"usage": usage(self.prompt_tokens, self.completion_tokens)}
-
-    def chunk(self, deltas: Iterable[ChoiceDelta]) -> dict[str, Any]:
-        return self._envelope(deltas, streamed=True)
-
-    def usage_chunk(self) -> dict[str, Any]:
-        return self.chunk([]) | {"usage": usage(self.prompt_tokens, self.completion_tokens)}
-
-    def _envelope(self, deltas: Iterable[ChoiceDelta], streamed: bool) -> dict[str, Any]:
+    def write(self, deltas: Iterable[ChoiceDelta], streamed: bool = True) -> dict[str, Any]:
         kind = "chat.completion.chunk" if streamed else "chat.completion"
         choices: list[dict[str, Any]] = []
         reply = self._head | {"object": kind if self._is_chat else "text_completion"}
@@ -73,7 +56,7 @@ class Reply:
                 choice["token_ids"] = delta.token_ids
                 about_prompt |= {"prompt_token_ids": prompt} if is_first else {}
             if delta.prompt_logprobs is not None:
-                about_prompt["prompt_logprobs"] = wire_prompt_logprobs(delta.prompt_logprobs)
+                about_prompt["prompt_logprobs"] = delta.wire_prompt_logprobs()
             choices.append(choice)
         return reply
 

@@ -6,7 +6,7 @@ from typing import Any
 from endstop.backends.adapters import vllm
 from endstop.contract.errors import SettingError
 from endstop.contract.names import quote
-from endstop.contract.params import CONSTRAINTS, SETTINGS, Kind, settings_of_kind
+from endstop.contract.params import CONSTRAINTS, SETTINGS, Kind, SamplingParams, settings_of_kind
 from endstop.contract.request import Request
 from endstop.prepare import PreparedRequest
 from endstop.server.bodies import GenerateBody, OpenAiBody
@@ -40,7 +40,9 @@ def settings_of(body: OpenAiBody) -> dict[str, Any]:
 
 
 def from_generate_body(body: GenerateBody) -> Request:
-    settings = {"cache_salt": body.cache_salt} | _own(body.sampling_params)
+    settings = _own(body.sampling_params)
+    if body.cache_salt not in (None, settings.setdefault("cache_salt", body.cache_salt)):
+        raise SettingError("cache_salt is given twice. Give it once.")
     constraint = _structured(settings.pop("structured_outputs", None))
     others = settings.pop("extra_args", None) or {}
     ours = others.get("endstop", {}) if isinstance(others, dict) else None
@@ -49,7 +51,14 @@ def from_generate_body(body: GenerateBody) -> Request:
     return Request(body.token_ids, settings | constraint | ours)
 
 
-def to_generate_body(request: PreparedRequest) -> dict[str, Any]:
+def lifts_constraint(body: OpenAiBody | GenerateBody) -> bool:
+    """Whether the request asks for plain text, whatever constraint the config has."""
+    if isinstance(body, GenerateBody):
+        return bool(body.sampling_params.get("structured_outputs") == {})
+    return body.structured_outputs == {} or body.response_format == {"type": "text"}
+
+
+def to_generate_body(request: PreparedRequest, config: SamplingParams) -> dict[str, Any]:
     params, sample = request.resolved, request.sample
     wire = request.params.given() | {name: getattr(params, name) or 0 for name in _ALWAYS}
     wire |= {name: getattr(sample.params, name) for name in params.given()}  # fitted to the context
@@ -59,6 +68,7 @@ def to_generate_body(request: PreparedRequest) -> dict[str, Any]:
     wire = {name: value for name, value in wire.items() if value is not None}
     salt = {"cache_salt": wire.pop("cache_salt")} if params.cache_salt else {}
     ours = {name: wire.pop(name) for name in list(wire) if name not in _VLLM_FIELDS}
+    wire |= {"structured_outputs": {}} if config.constraint else {}  # unless one replaces it below
     for theirs, name in _CONSTRAINT_NAMES.items():
         if name in wire:
             wire["structured_outputs"] = {theirs: wire.pop(name)}

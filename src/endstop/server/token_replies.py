@@ -6,24 +6,21 @@ from typing import Any
 
 from endstop.contract.params import SamplingParams
 from endstop.server.bodies import GenerateBody
-from endstop.server.choice_delta import ChoiceDelta, scored_rows, usage, wire_prompt_logprobs
+from endstop.server.choice_delta import ChoiceDelta, ReplyFormat, scored_rows
 
 
-class TokenReply:
+class TokenReply(ReplyFormat):
     """The reply format of /inference/v1/generate."""
 
     def __init__(
         self, body: GenerateBody, params: SamplingParams, model: str, reply_id: str, created: int
     ) -> None:
-        self._body, self._has_stops, self.completion_tokens = body, bool(params.stop), 0
+        self._body, self._has_stops = body, bool(params.stop)
+        self.prompt_tokens = len(body.token_ids)
         self._head = {"request_id": reply_id, "model": model, "created": created}
         self._head["output_mode"] = body.output_mode
 
-    def whole(self, deltas: Iterable[ChoiceDelta]) -> dict[str, Any]:
-        reply = self.chunk(deltas)
-        return reply | {"usage": self.usage_chunk()["usage"]}
-
-    def chunk(self, deltas: Iterable[ChoiceDelta]) -> dict[str, Any]:
+    def write(self, deltas: Iterable[ChoiceDelta], streamed: bool = True) -> dict[str, Any]:
         choices: list[dict[str, Any]] = []
         reply = self._head | {"usage": None, "choices": choices}
         if self._body.return_token_ids and not self.completion_tokens:
@@ -32,11 +29,8 @@ class TokenReply:
             self.completion_tokens += len(delta.token_ids)
             choices.append(self._choice(delta))
             if delta.prompt_logprobs is not None:
-                reply["prompt_logprobs"] = wire_prompt_logprobs(delta.prompt_logprobs)
+                reply["prompt_logprobs"] = delta.wire_prompt_logprobs()
         return reply
-
-    def usage_chunk(self) -> dict[str, Any]:
-        return self.chunk([]) | {"usage": usage(len(self._body.token_ids), self.completion_tokens)}
 
     def _choice(self, delta: ChoiceDelta) -> dict[str, Any]:
         choice = delta.choice_fields(delta.index) | {"token_ids": delta.token_ids}

@@ -7,7 +7,6 @@ from endstop.backends.adapters import sglang, vllm
 from endstop.backends.outside import dialect as d
 from endstop.backends.outside.adapter import Adapter, Fields, RawApi
 from endstop.backends.outside.connection import with_extra
-from endstop.backends.outside.openai_logprobs import read_named_logprobs
 from endstop.backends.outside.server_connection import Reading, ServerConnection
 from endstop.contract.support import Support
 from endstop.grammar.ebnf import with_endings
@@ -79,7 +78,7 @@ class Server(ServerConnection):
         reading.chunk.token_ids += (event.get("nvext") or {}).get("completion_token_ids") or ()
         for choice in event["choices"]:
             if choice.get("logprobs"):
-                read_named_logprobs(choice["logprobs"], reading)
+                reading.add_openai_logprobs(choice["logprobs"])
             reading.finish(choice.get("finish_reason"))
 
 

@@ -152,10 +152,7 @@ class Server(ServerConnection):
         self._incremental = any(map(info.get, _INCREMENTAL_FLAGS))
 
     async def tokenize(self, text: str) -> list[int] | None:
-        if not self.dialect.has("stop"):
-            return None
-        body = {"model": self.model_name, "prompt": text, "add_special_tokens": False}
-        return list((await self.http.json("/tokenize", body))["tokens"])
+        return await self.tokenize_by_route(text) if self.dialect.has("stop") else None
 
     def payload(self, leg: d.Leg) -> dict[str, Any]:
         return _request(self.dialect, leg)
@@ -198,10 +195,7 @@ class InProcess(InProcessConnection):
         info["max_req_input_len"] = manager.max_req_input_len
         self.dialect, self.context_length = _dialect_for(info), _context_length(info)
         self._incremental = any(map(info.get, _INCREMENTAL_FLAGS))
-
-    async def tokenize(self, text: str) -> list[int] | None:
-        tokenizer = self.engine.tokenizer_manager.tokenizer
-        return tokenizer and list(tokenizer.encode(text, add_special_tokens=False))
+        self.tokenizer = manager.tokenizer
 
     async def load_weights(self, folder: str, version: str) -> None:
         inputs = self.require("sglang.srt.managers.io_struct")

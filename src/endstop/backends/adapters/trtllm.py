@@ -115,13 +115,10 @@ class InProcess(InProcessConnection):
         return self.require("tensorrt_llm").LLM(**ours | arguments)
 
     async def start(self) -> None:
+        self.tokenizer = self.engine.tokenizer
         self.context_length = getattr(getattr(self.engine, "args", None), "max_seq_len", None)
         if "logprobs_mode" not in self.require("tensorrt_llm").SamplingParams.__dataclass_fields__:
             self.dialect = DIALECT.changed(_NO_MODE, logprob_stages=SERVER_DIALECT.logprob_stages)
-
-    async def tokenize(self, text: str) -> list[int] | None:
-        tokenizer = self.engine.tokenizer
-        return tokenizer and list(tokenizer.encode(text, add_special_tokens=False))
 
     def payload(self, leg: d.Leg) -> dict[str, Any]:
         fields = self.dialect.spell(leg.params) | _IDS_AS_SAMPLED

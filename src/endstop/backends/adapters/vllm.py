@@ -11,8 +11,7 @@ from endstop.backends.outside import dialect as d
 from endstop.backends.outside.adapter import Adapter, RawApi
 from endstop.backends.outside.connection import from_logprob_maps, likeliest, with_extra
 from endstop.backends.outside.in_process import InProcessConnection
-from endstop.backends.outside.openai_logprobs import read_named_logprobs, token_id_in
-from endstop.backends.outside.server_connection import Reading, ServerConnection
+from endstop.backends.outside.server_connection import Reading, ServerConnection, token_id_in
 from endstop.backends.protocol import Opening
 from endstop.contract.errors import EngineError, RefusedError, SettingError
 from endstop.contract.limits import MAX_LOGPROBS
@@ -68,8 +67,7 @@ _NEED_A_TOKENIZER["grammar"] = d.CHECKED_ON_THE_CLIENT
 _ENDSTOP_SERVER = DIALECT.changed(
     {
         **d.same_names("logprobs_mode", "temperature"),
-        "n": d.emulated("one request for each sample, whatever the server's default", "n"),
-        "beam_width": d.refused("each sample is a request of its own", "use its OpenAI routes"),
+        "beam_width": d.refused("endstop serve gives a search only whole", "use the local backend"),
     },
     quirks=(),
     grammar_text=lambda ebnf, _: ebnf,
@@ -77,6 +75,8 @@ _ENDSTOP_SERVER = DIALECT.changed(
     logprob_stages=d.MODE_STAGES,
     picks_logprobs_mode=True,
 )
+# What turns off the values of its config that `Dialect.spell` would leave out.
+_CONFIG_OFF = {"n": 1, "beam_width": 1, "logit_bias": {}, "bad_words": [], "structured_outputs": {}}
 TOKEN_ROUTE, COMPLETIONS_ROUTE = "/inference/v1/generate", "/v1/completions"
 
 
@@ -84,7 +84,8 @@ def _sampling_params(dialect: d.Dialect, leg: d.Leg) -> dict[str, Any]:
     fields = dialect.spell(leg.params)
     if "structured_outputs" in fields:
         fields["structured_outputs"] = {"grammar": fields["structured_outputs"]}
-    if "logprobs_mode" in fields:
+    if dialect is _ENDSTOP_SERVER:
+        fields = _CONFIG_OFF | fields
         fields["extra_args"] = {"endstop": {"logprobs_mode": fields.pop("logprobs_mode")}}
     if leg.allowed_token_ids:
         fields["allowed_token_ids"] = leg.allowed_token_ids
@@ -122,10 +123,7 @@ class Server(ServerConnection):
             self.dialect = DIALECT.changed(_NEED_A_TOKENIZER, max_stop_strings=0)
 
     async def tokenize(self, text: str) -> list[int] | None:
-        if not self.dialect.has("stop"):
-            return None
-        body = {"model": self.model_name, "prompt": text, "add_special_tokens": False}
-        return list((await self.http.json("/tokenize", body))["tokens"])
+        return await self.tokenize_by_route(text) if self.dialect.has("stop") else None
 
     async def weight_version(self) -> str | None:
         return (await self.http.optional("/weight_info") or {}).get("weight_version")
@@ -160,7 +158,7 @@ class Server(ServerConnection):
             chunk.token_ids += choice["token_ids"] or ()
             logprobs = choice.get("logprobs")
             if logprobs and "content" not in logprobs:
-                read_named_logprobs(logprobs, reading)
+                reading.add_openai_logprobs(logprobs)
             elif logprobs:
                 for each in logprobs["content"] or ():
                     reading.logprobs.append(each["logprob"])
@@ -221,10 +219,8 @@ class InProcess(InProcessConnection):
         self.dialect = _with_max_logprobs(DIALECT, config.max_logprobs)
         if config.skip_tokenizer_init:
             self.dialect = self.dialect.changed(_NEED_A_TOKENIZER, max_stop_strings=0)
-
-    async def tokenize(self, text: str) -> list[int] | None:
-        tokenizer = getattr(self.engine, "tokenizer", None) if self.dialect.has("stop") else None
-        return tokenizer and list(tokenizer.encode(text, add_special_tokens=False))
+        else:
+            self.tokenizer = getattr(self.engine, "tokenizer", None)
 
     async def load_weights(self, folder: str, version: str) -> None:
         async def load(engine: Any) -> None:

@@ -1,7 +1,7 @@
 """`OutsideBackend`: the contract on top of any connection to an engine."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
 from itertools import count
@@ -131,10 +131,7 @@ class _OutsideLease(Lease):
         connection = self._connection = backend.connection
         self._planner = LegPlanner(connection.dialect, job, connection.options.always_stream)
         self._bans = Bans(job, backend.checkpoint.model_vocab_size)
-
-    @property
-    def rejected(self) -> Sequence[int]:
-        return self._bans.rejected
+        self.rejected = self._bans.rejected
 
     async def review(self) -> list[Verdict]:
         wants_logprobs = self.job.sample.params.logprobs is not None

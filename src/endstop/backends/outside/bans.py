@@ -29,7 +29,7 @@ class Bans:
                     rejected.append(token)
                     break
                 self.output.append(token)
-        self.rejected = rejected if len(self.output) > before else self.rejected + rejected
+        self.rejected[:] = rejected if len(self.output) > before else self.rejected + rejected
         return len(self.output) - before
 
     def allowed(self) -> NDArray[np.bool_]:

@@ -17,10 +17,12 @@ from endstop.files.descriptors import raise_open_file_limit
 _CONNECT_SECONDS, _BACKGROUND_SECONDS = 10, 2
 _IDLE_SECONDS = 4  # under uvicorn's 5, so that a pooled connection is not closed as we use it
 _LONGEST_MESSAGE = 1000
+_TLS_OPTIONS = ["ca_bundle", "client_cert"]
 _SHORTEST_SECRET = 6  # masking a header value such as "1" would garble messages
 _HEADERS = {"user-agent": "endstop", "content-type": "application/json"}
 _HEADERS["accept-encoding"] = "identity"  # a proxy that compresses a stream holds its tokens back
 _HINTS = {401: " (Give api_key, or set ENDSTOP_API_KEY.)", 404: " (Is that the right backend?)"}
+_HINTS[407] = " (That is the proxy. Check its user and password.)"
 
 _Sessions = AsyncGenerator[aiohttp.ClientSession, None]
 
@@ -35,6 +37,8 @@ class HttpClient:
         self.url = str(base.with_fragment(None)).rstrip("/").removesuffix("/v1")
         self.headers, self.proxy = options.request_headers(), options.proxy_for(base)
         self._name, self._timeout = f"{engine} at {self.url}", options.timeout
+        checks = ["url", *["proxy"] * bool(self.proxy), *_TLS_OPTIONS * (base.scheme == "https")]
+        self._advice = f"Check the server, and these options: {', '.join(checks)}."
         self._tls = options.tls_context(base)
         self._sessions: dict[asyncio.AbstractEventLoop, _Sessions] = {}
         self._background: set[asyncio.Task[None]] = set()
@@ -179,16 +183,12 @@ class HttpClient:
                 response.release()
         except TimeoutError:
             raise self._timed_out() from None
-        except aiohttp.ClientHttpProxyError as error:  # its own text has the proxy's password
-            raise self.unavailable(
-                f"cannot be reached: the proxy answered {error.status}."
-            ) from None
-        except aiohttp.ClientResponseError:
-            raise self.unavailable("cannot be reached: its reply is not HTTP. Check url.") from None
+        except aiohttp.ClientResponseError as error:  # its own text may have the proxy's password
+            is_proxy = isinstance(error, aiohttp.ClientHttpProxyError)
+            cause = f"the proxy answered {error.status}" if is_proxy else "its reply is not HTTP"
+            raise self.unavailable(f"cannot be reached: {cause}. {self._advice}") from None
         except (aiohttp.ClientError, OSError) as error:
-            raise self.unavailable(
-                f"cannot be reached: {error}. Check url and the server."
-            ) from None
+            raise self.unavailable(f"cannot be reached: {error}. {self._advice}") from None
 
     def _timed_out(self) -> EngineUnavailableError:
         return self.unavailable("did not answer in time. Check its log, or raise timeout.")

@@ -5,10 +5,9 @@ import re
 import ssl
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
 from urllib.request import getproxies, proxy_bypass
 
-from pydantic import BaseModel, Field, PositiveFloat, SecretStr
+from pydantic import BaseModel, PositiveFloat, SecretStr
 from yarl import URL
 
 from endstop.contract.errors import SettingError
@@ -19,7 +18,7 @@ class HttpOptions(BaseModel):
 
     api_key: SecretStr | None = None
     timeout: PositiveFloat = 3600  # of silence; a reply that is not streamed is silent to its end
-    headers: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]+$")], SecretStr] = {}
+    headers: dict[str, SecretStr] = {}
     proxy: SecretStr | None = None  # it may hold a password
     trust_env: bool = False
     ca_bundle: Path | None = None
@@ -32,8 +31,10 @@ class HttpOptions(BaseModel):
         headers = {"authorization": f"Bearer {key.strip()}"} if key.strip() else {}
         headers |= {name.lower(): value.get_secret_value() for name, value in self.headers.items()}
         for name, value in headers.items():
-            if not (value.isascii() and value.isprintable()):
-                raise SettingError(f"The {name} header or API key should be printable ASCII.")
+            if not (re.fullmatch(r"[a-z0-9_.-]+", name) and re.fullmatch("[ -~]*", value)):
+                raise SettingError(
+                    f"The header {name!r} should be printable ASCII, with no space in its name."
+                )
         return headers
 
     def proxy_for(self, url: URL) -> URL | None:
@@ -47,17 +48,15 @@ class HttpOptions(BaseModel):
             return True  # aiohttp's default, since reading the system's authorities is slow
         if self.client_key and not self.client_cert:
             raise SettingError("client_key goes with client_cert. Give both.")
-        option = "ca_bundle"
+        option = f"ca_bundle {self.ca_bundle}"
         try:
             context = ssl.create_default_context(cafile=_expanded(self.ca_bundle))
             if certificate := _expanded(self.client_cert):
-                option = "client_cert or client_key"
+                option = f"client_cert {certificate} with an unencrypted key"
                 # With no password given, OpenSSL would prompt for one.
                 context.load_cert_chain(certificate, _expanded(self.client_key), password="")
         except OSError as error:
-            raise SettingError(
-                f"Cannot read {option}: {error}. Give an unencrypted PEM file."
-            ) from None
+            raise SettingError(f"Cannot read {option}: {error}. Give a PEM file.") from None
         return context
 
 

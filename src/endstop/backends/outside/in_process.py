@@ -12,7 +12,7 @@ from endstop.backends.options import parse_options
 from endstop.backends.outside.connection import CommonOptions, Connection
 from endstop.backends.outside.dialect import Leg
 from endstop.backends.protocol import Opening
-from endstop.contract.errors import EndstopError, EngineError, SettingError
+from endstop.contract.errors import EngineError, SettingError, as_engine_errors
 from endstop.contract.params import SETTING_SPELLINGS
 from endstop.contract.sample import Chunk
 
@@ -21,6 +21,7 @@ class InProcessConnection(Connection):
     """Wraps the `engine` option, or else starts an engine with the options that are not ours."""
 
     name: str
+    tokenizer: Any = None  # the engine's, if it has one
 
     def __init__(self, opening: Opening) -> None:
         arguments = dict(opening.options)
@@ -32,7 +33,7 @@ class InProcessConnection(Connection):
         self._lent_loop = _LentLoop()
         if self.owns_engine:
             source = {k: getattr(opening.checkpoint, k) for k in ("revision", "trust_remote_code")}
-            with self._typed_errors():
+            with as_engine_errors(self.name):
                 self.engine = self.start_engine(opening, source | arguments)
 
     def start_engine(self, opening: Opening, arguments: dict[str, Any]) -> Any:
@@ -46,6 +47,9 @@ class InProcessConnection(Connection):
         """`run`, on the engine's loop."""
         raise NotImplementedError
 
+    async def tokenize(self, text: str) -> list[int] | None:
+        return self.tokenizer and list(self.tokenizer.encode(text, add_special_tokens=False))
+
     async def close(self) -> None:
         if self.owns_engine:
             self.engine.shutdown()
@@ -54,14 +58,14 @@ class InProcessConnection(Connection):
         owner = self.owner_loop()
         here = owner is None or owner is asyncio.get_running_loop()
         chunks = self.run_here(leg) if owner is None or here else self._run_on(owner, leg)
-        with self._typed_errors():
+        with as_engine_errors(self.name):
             async with aclosing(chunks):
                 async for chunk in chunks:
                     yield chunk
 
     async def on_engine_loop(self, work: Coroutine[Any, Any, None]) -> None:
         owner = self.owner_loop()
-        with self._typed_errors():
+        with as_engine_errors(self.name):
             if owner is None or owner is asyncio.get_running_loop():
                 await work
                 return
@@ -110,15 +114,6 @@ class InProcessConnection(Connection):
                         async with asyncio.timeout(1):
                             while isinstance(await inbox.get(), Chunk):
                                 pass
-
-    @contextmanager
-    def _typed_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except EndstopError:
-            raise
-        except Exception as error:
-            raise EngineError(f"{self.name}: {type(error).__name__}: {error}") from error
 
 
 class _LentLoop:

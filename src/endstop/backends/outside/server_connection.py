@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import PositiveFloat
 
 from endstop.backends.options import parse_options
-from endstop.backends.outside.connection import CommonOptions, Connection
+from endstop.backends.outside.connection import CommonOptions, Connection, likeliest
 from endstop.backends.outside.dialect import Leg
 from endstop.backends.outside.http_client import HttpClient
 from endstop.backends.outside.http_options import HttpOptions
@@ -23,6 +23,10 @@ class ServerOptions(CommonOptions, HttpOptions):
 
     health_timeout: PositiveFloat = 60
     served_model_name: str | None = None
+
+
+def token_id_in(name: str) -> int:
+    return int(name.removeprefix("token_id:"))
 
 
 class Reading:
@@ -44,6 +48,15 @@ class Reading:
         self.logprobs: list[float] = []
         self.top_logprobs: list[TopLogprobs] = []
         self.chunk = Chunk([], self.logprobs, self.top_logprobs)
+
+    def add_openai_logprobs(self, logprobs: dict[str, Any]) -> None:
+        """From /v1/completions on a server that was asked to name tokens as `token_id:N`."""
+        self.logprobs += logprobs["token_logprobs"]
+        for row in logprobs["top_logprobs"] if self.top_count else ():
+            # Dynamo writes each row in the chat layout.
+            named = row if isinstance(row, dict) else {e["token"]: e["logprob"] for e in row}
+            pairs = [(token_id_in(name), value) for name, value in named.items()]
+            self.top_logprobs.append(likeliest(pairs, self.top_count or 0))
 
     def finish(self, reason: str | None) -> None:
         if reason == "error":
@@ -98,6 +111,10 @@ class ServerConnection(Connection):
                 )
             self.model_name = bases[0]
         return dict(cards[self.model_name])
+
+    async def tokenize_by_route(self, text: str) -> list[int]:
+        body = {"model": self.model_name, "prompt": text, "add_special_tokens": False}
+        return list((await self.http.json("/tokenize", body))["tokens"])
 
     async def run(self, leg: Leg) -> AsyncGenerator[Chunk, None]:
         payload, reading = self.payload(leg), Reading(leg)
