@@ -29,6 +29,7 @@ bench: $(READY)
 	PYTHONPATH=src "$$($(BIN)/python testbed/install.py vllm)/bin/python" -m benchmarks.stop_matcher
 	$(BIN)/python -m benchmarks.engine
 	$(BIN)/python -m benchmarks.client
+	$(BIN)/python -m benchmarks.http_libraries
 	$(BIN)/python -m benchmarks.server
 	$(BIN)/python -m benchmarks.jobs
 

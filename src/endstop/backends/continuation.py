@@ -105,6 +105,7 @@ async def continuation(backend: Backend, job: Job) -> AsyncGenerator[Chunk, None
                 while True:
                     leg_start, redraws, leg_seed = len(output), len(lease.rejected), seed
                     if derives_seeds and seed is not None and (leg_start or redraws):
+                        # Changing this would change what users' stored seeds replay.
                         leg_seed = resume_seed(resume_seed(seed, leg_start), redraws)
                     async with aclosing(lease.run_leg(leg_seed)) as chunks:
                         async for chunk in chunks:

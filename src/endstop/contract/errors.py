@@ -2,10 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from endstop.contract.completion import Completion
+from typing import Any
 
 
 class EndstopError(Exception):
@@ -77,9 +74,7 @@ class GenerationError(EndstopError):
     under `return_exceptions=True`, and `completions` is the part of it that succeeded.
     """
 
-    def __init__(
-        self, errors: dict[int, EndstopError], results: "Sequence[Completion | EndstopError]"
-    ) -> None:
+    def __init__(self, errors: dict[int, EndstopError], results: Sequence[Any]) -> None:
         self.errors = errors
         self.results = list(results)
         self.completions = [each for each in results if not isinstance(each, EndstopError)]
