@@ -17,6 +17,7 @@ from endstop.files.descriptors import raise_open_file_limit
 _CONNECT_SECONDS, _BACKGROUND_SECONDS = 10, 2
 _IDLE_SECONDS = 4  # under uvicorn's 5, so that a pooled connection is not closed as we use it
 _LONGEST_MESSAGE = 1000
+_CHECKS_A_TIMEOUT = 10
 _TLS_OPTIONS = ["ca_bundle", "client_cert"]
 _SHORTEST_SECRET = 6  # masking a header value such as "1" would garble messages
 _HEADERS = {"user-agent": "endstop", "content-type": "application/json"}
@@ -45,7 +46,7 @@ class HttpClient:
         # For the health check: when the server last sent anything, and all that waits for it.
         self._last_heard = 0.0
         self._awaiting_head: set[asyncio.Timeout] = set()
-        self._awaiting_body: set[aiohttp.StreamReader] = set()
+        self._awaiting_body: dict[aiohttp.StreamReader, asyncio.TimerHandle] = {}
         raise_open_file_limit()
 
     async def json(self, route: str, body: Any = None) -> Any:
@@ -138,7 +139,7 @@ class HttpClient:
         """A generator, since asyncio closes those when their loop ends or they are dropped."""
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, ssl=self._tls, keepalive_timeout=_IDLE_SECONDS),
-            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=self._timeout),
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
         ) as session:
             while True:
@@ -173,13 +174,13 @@ class HttpClient:
                 # The server had just closed a pooled connection, as llama.cpp does after a stream.
                 response = await self._send(route, data)
             self._last_heard = time.monotonic()
-            self._awaiting_body.add(response.content)
+            self._watch(response.content)
             try:
                 if response.status >= 300:
                     raise await self._refusal(response)
                 yield response.content
             finally:
-                self._awaiting_body.discard(response.content)
+                self._awaiting_body.pop(response.content).cancel()
                 response.release()
         except TimeoutError:
             raise self._timed_out() from None
@@ -189,6 +190,16 @@ class HttpClient:
             raise self.unavailable(f"cannot be reached: {cause}. {self._advice}") from None
         except (aiohttp.ClientError, OSError) as error:
             raise self.unavailable(f"cannot be reached: {error}. {self._advice}") from None
+
+    def _watch(self, content: aiohttp.StreamReader, seen: int = -1, quiet: int = 0) -> None:
+        """Fail a body that is silent for the timeout. aiohttp's `sock_read` would do it with a
+        new timer at each read, which costs a quarter of a slow stream's CPU."""
+        quiet = quiet + 1 if content.total_bytes == seen else 0
+        if quiet == _CHECKS_A_TIMEOUT:
+            content.set_exception(TimeoutError())
+        self._awaiting_body[content] = asyncio.get_running_loop().call_later(
+            self._timeout / _CHECKS_A_TIMEOUT, self._watch, content, content.total_bytes, quiet
+        )
 
     def _timed_out(self) -> EngineUnavailableError:
         return self.unavailable("did not answer in time. Check its log, or raise timeout.")
