@@ -32,6 +32,8 @@ def install(engine: str) -> Path:
         _install_llamacpp(home)
     elif engine in MEGATRON_VERSIONS:
         _install_megatron(home, MEGATRON_VERSIONS[engine])
+    elif engine.startswith("xgrammar-"):
+        _install_xgrammar(home, engine.removeprefix("xgrammar-"))
     else:
         _install_pins(home, HERE / "pins" / f"{engine}.txt")
     if engine == "vllm":
@@ -43,6 +45,8 @@ def install(engine: str) -> Path:
 def _recipe(engine: str) -> bytes:
     if engine == "llamacpp":
         return LLAMACPP_PACKAGE.encode()
+    if engine.startswith("xgrammar-"):
+        return engine.encode()
     if engine in MEGATRON_VERSIONS:
         return MEGATRON_VERSIONS[engine].encode() + (HERE / "pins/megatron.txt").read_bytes()
     recipe = (HERE / "pins" / f"{engine}.txt").read_bytes()
@@ -68,6 +72,12 @@ def _install_megatron(home: Path, version: str) -> None:
         "--ignore-requires-python",
     ]
     subprocess.run([*pip, *for_newer_python, f"megatron-core=={version}"], check=True)
+
+
+def _install_xgrammar(home: Path, version: str) -> None:
+    """A folder for PYTHONPATH, ahead of the project's own XGrammar."""
+    pip = [sys.executable, "-m", "pip", "install", "-qq", "--no-deps", "--target", str(home)]
+    subprocess.run([*pip, f"xgrammar=={version}"], check=True)
 
 
 def _install_llamacpp(home: Path) -> None:

@@ -72,11 +72,13 @@ def environment(engine: str, scratch: Path) -> dict[str, str]:
     paths = [ROOT, ROOT / "src"]
     if engine == "sglang":
         paths.append(ROOT / "testbed/sglang_on_cpu")
-    elif engine == "trtllm":
+    elif engine.startswith("trtllm"):
         paths.append(ROOT / "testbed/trtllm_stand_in")
     elif engine.startswith("megatron"):
         paths.append(install(engine))
     variables = os.environ | _VARIABLES.get(engine, {})
+    if engine.startswith("trtllm-"):
+        variables["TRTLLM_STAND_IN_VERSION"] = engine.removeprefix("trtllm-")
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # or every start compiles torch again
     return variables | {
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
@@ -167,7 +169,7 @@ def _commands(engine: str, model: Path, port: int, arguments: list[str], scratch
         exact = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
         place = ["--host", HOST, "--port", port, "--offline", "--no-ui"]
         return [[*server, *exact, *place, "--ctx-size", CONTEXT, *arguments]]
-    module = "tensorrt_llm.serve" if engine == "trtllm" else "testbed.megatron_scripted"
+    module = "tensorrt_llm.serve" if engine.startswith("trtllm") else "testbed.megatron_scripted"
     return [[python, "-m", module, model, port, *arguments]]
 
 

@@ -49,7 +49,7 @@ class Driver:
 
     async def _generate(self, job: Job, builder: CompletionBuilder, sink: DeltaSink | None) -> None:
         """Until the sample ends or the engine aborts it. The last delta is left to `run`."""
-        grammar_verdicts = _review_grammar(job)
+        grammar_verdicts = job.grammar.verdicts if job.grammar else []
         async with aclosing(continuation(self._backend, job)) as chunks:
             async for chunk in chunks:
                 if chunk.verdicts or grammar_verdicts:
@@ -79,10 +79,3 @@ class Driver:
             self._warned.add(verdict)
             warnings.warn(f"{message} {way_out}.", ApproximateWarning, stacklevel=2)
         builder.note_approximate(verdict)
-
-
-def _review_grammar(job: Job) -> list[Verdict]:
-    if not (job.grammar and job.grammar.unenforced_keywords):
-        return []
-    reason = f"XGrammar does not enforce {', '.join(job.grammar.unenforced_keywords)} as used here"
-    return [Verdict("json_schema", Support.APPROXIMATE, reason, "write the schema without that")]

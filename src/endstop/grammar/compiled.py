@@ -12,13 +12,10 @@ from numpy.typing import NDArray
 from endstop.contract.errors import SamplingError, SettingError
 from endstop.contract.sample import Sample
 from endstop.contract.vocabulary import Vocabulary
-from endstop.grammar.unenforced import unenforced_keywords
+from endstop.grammar.json_schema import JsonSchema
 
-MAX_JSON_WHITESPACE = 32  # characters in a row: enough to indent, too few to loop on
 # No text has this byte, so a token spelled with it is allowed only where it is named by id.
 _NOT_TEXT = b"\xff"
-# In a string with a length limit, XGrammar lets in control characters, which JSON forbids.
-_LOOSE_JSON_CHARACTER, _JSON_CHARACTER = r"[^\"\\\r\n]", r"[^\0-\x1f\"\\]"
 _LOG_PREFIX = re.compile(r"^\[[\d:]+\] \S+:\d+: (Check failed: .*? is false: )?")
 
 
@@ -38,10 +35,10 @@ class Compiler:
     def compile(self, setting: str, source: str) -> "Grammar":
         """`source` is the regex or the EBNF, or the JSON of a schema or of the choices."""
         try:
-            parsed = _parse(setting, source)
-            unenforced = unenforced_keywords(json.loads(source)) if setting == "json_schema" else []
+            schema = JsonSchema(source) if setting == "json_schema" else None
+            parsed = _parse(setting, schema.ebnf if schema else source)
             compiled = self._compiler.compile_grammar(parsed)
-            return Grammar(compiled, str(parsed), self._vocabulary, unenforced)
+            return Grammar(compiled, str(parsed), self._vocabulary, schema)
         except (RuntimeError, ValueError, TypeError) as error:
             reason = _LOG_PREFIX.sub("", str(error)).strip()[:500]
             raise SettingError(f"{setting} cannot be compiled: {reason}") from None
@@ -50,11 +47,6 @@ class Compiler:
 def _parse(setting: str, source: str) -> xgrammar.Grammar:
     if setting == "regex":
         return xgrammar.Grammar.from_regex(source)
-    if setting == "json_schema":
-        parsed = xgrammar.Grammar.from_json_schema(source, max_whitespace_cnt=MAX_JSON_WHITESPACE)
-        if _LOOSE_JSON_CHARACTER not in (ebnf := str(parsed)):
-            return parsed
-        source = ebnf.replace(_LOOSE_JSON_CHARACTER, _JSON_CHARACTER)
     if setting == "choice":
         options = [json.dumps(option, ensure_ascii=False) for option in json.loads(source)]
         source = "root ::= " + " | ".join(options)
@@ -69,10 +61,12 @@ class Grammar:
         compiled: xgrammar.CompiledGrammar,
         ebnf: str,
         vocabulary: Vocabulary,
-        unenforced: list[str],
+        schema: JsonSchema | None,
     ) -> None:
         self.ebnf = ebnf  # in XGrammar's normal form, for engines that compile it themselves
-        self.unenforced_keywords = unenforced
+        self.verdicts = schema.verdicts if schema else []  # whatever the backend
+        self.unenforced_keywords = schema.unenforced_keywords if schema else []
+        self._schema = schema
         self.size_bytes: int = compiled.memory_size_bytes
         self._compiled = compiled
         self._vocabulary = vocabulary
@@ -92,7 +86,10 @@ class Grammar:
             rest, cut_bytes = data[: max(0, len(data) - cut_bytes)], cut_bytes - len(data)
         matcher = xgrammar.GrammarMatcher(self._compiled)
         accepted = all(map(matcher.accept_token, whole)) and matcher.accept_string(rest)
-        return bool(accepted and matcher.is_completed())
+        if not (accepted and matcher.is_completed()):
+            return False
+        text = b"".join(self._vocabulary.token_bytes[token] for token in whole) + rest
+        return self._schema is None or self._schema.validates(text)
 
 
 class GrammarCursor:
