@@ -10,16 +10,21 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from endstop.diagnose.probe_folder import write_probe
-from testbed.launch import serve
+from testbed.launch import family_of, serve
 
-ENGINES = ["vllm", "sglang", "dynamo", "llamacpp", "megatron", "megatron-0.19", "trtllm"]
+ENGINES = [
+    *("vllm", "vllm-0.25", "vllm-router", "sglang", "sglang-0.5", "sglang-router", "dynamo"),
+    *("llamacpp", "megatron", "megatron-0.19", "trtllm", "trtllm-VERSION"),
+]
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("engine", choices=ENGINES)
+parser.add_argument("engine", help=", ".join(ENGINES))
 parser.add_argument("model", help="a folder, a hub name, or 'probe'")
 parser.add_argument("port", type=int)
 parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the engine")
 options = parser.parse_args()
+if options.engine not in ENGINES and family_of(options.engine) != "trtllm":
+    parser.error(f"unknown engine {options.engine!r}: choose from {', '.join(ENGINES)}")
 
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(KeyboardInterrupt):

@@ -17,8 +17,13 @@ HERE = Path(__file__).parent
 CACHE = Path(os.environ.get("ENDSTOP_ENGINE_CACHE", "~/.cache/endstop/engines")).expanduser()
 LLAMACPP_PACKAGE = "llama.cpp=9222=cpu*"
 MEGATRON_VERSIONS = {"megatron": "0.21.0", "megatron-0.19": "0.19.2"}
-VLLM_SDIST = "vllm-0.35.0.tar.gz"
-VLLM_SDIST_SHA256 = "758a8282ddf63ef398bed8a94f4721f7030c97b87a9224ff3fae7039d83a538a"
+VLLM_SDISTS = {
+    "vllm": ("vllm-0.35.0", "758a8282ddf63ef398bed8a94f4721f7030c97b87a9224ff3fae7039d83a538a"),
+    "vllm-0.25": (
+        "vllm-0.25.1",
+        "ddbdec3f1c0f21afa70b7eb6ddf3faa29d26b1302ee4b5d5e00ec3af41b0c2e4",
+    ),
+}
 
 
 def install(engine: str) -> Path:
@@ -36,8 +41,8 @@ def install(engine: str) -> Path:
         _install_xgrammar(home, engine.removeprefix("xgrammar-"))
     else:
         _install_pins(home, HERE / "pins" / f"{engine}.txt")
-    if engine == "vllm":
-        _build_vllm_kernels(home)
+    if engine in VLLM_SDISTS:
+        _build_vllm_kernels(home, *VLLM_SDISTS[engine])
     (home / "complete").touch()
     return home
 
@@ -50,7 +55,9 @@ def _recipe(engine: str) -> bytes:
     if engine in MEGATRON_VERSIONS:
         return MEGATRON_VERSIONS[engine].encode() + (HERE / "pins/megatron.txt").read_bytes()
     recipe = (HERE / "pins" / f"{engine}.txt").read_bytes()
-    return recipe + (HERE / "build_vllm_kernels.sh").read_bytes() if engine == "vllm" else recipe
+    if engine in VLLM_SDISTS:
+        recipe += (HERE / "build_vllm_kernels.sh").read_bytes()
+    return recipe
 
 
 def _install_pins(home: Path, pins: Path) -> None:
@@ -88,22 +95,34 @@ def _install_llamacpp(home: Path) -> None:
     subprocess.run([*create, LLAMACPP_PACKAGE], check=True)
 
 
-def _build_vllm_kernels(home: Path) -> None:
+def _build_vllm_kernels(home: Path, release: str, sha256: str) -> None:
+    sdist = f"{release}.tar.gz"
     # `pip download` would run the sdist's build hooks, which need CUDA.
     index = os.environ.get("PIP_INDEX_URL", "https://pypi.org/simple").rstrip("/") + "/vllm/"
     with urllib.request.urlopen(index, timeout=300) as page:
-        link = re.search(rf'href="([^"]*{re.escape(VLLM_SDIST)}[^"]*)"', page.read().decode())
+        link = re.search(rf'href="([^"]*{re.escape(sdist)}[^"]*)"', page.read().decode())
     if link is None:
-        raise SystemExit(f"The package index does not list {VLLM_SDIST}.")
+        raise SystemExit(f"The package index does not list {sdist}.")
     with tempfile.TemporaryDirectory() as scratch:
-        archive = Path(scratch, VLLM_SDIST)
+        archive = Path(scratch, sdist)
         urllib.request.urlretrieve(urllib.parse.urljoin(index, html.unescape(link[1])), archive)
-        if hashlib.sha256(archive.read_bytes()).hexdigest() != VLLM_SDIST_SHA256:
-            raise SystemExit(f"{VLLM_SDIST} does not have the expected SHA-256.")
+        if hashlib.sha256(archive.read_bytes()).hexdigest() != sha256:
+            raise SystemExit(f"{sdist} does not have the expected SHA-256.")
         with tarfile.open(archive) as sources:
             sources.extractall(scratch, filter="data")
-        unpacked = Path(scratch, VLLM_SDIST.removesuffix(".tar.gz"))
+        unpacked = Path(scratch, release)
+        if release == "vllm-0.25.1":
+            _arrange_like_newest(unpacked / "csrc")
         subprocess.run(["bash", HERE / "build_vllm_kernels.sh", home, unpacked], check=True)
+
+
+def _arrange_like_newest(sources: Path) -> None:
+    """The build script names the newest release's files. Those that 0.25 lacks are left empty."""
+    shutil.copy(sources / "moe/dynamic_4bit_int_moe_cpu.cpp", sources / "cpu")
+    for name in ("block_table", "input_batch", "sampling_kernels", "cpu_isa", "mamba_cpu"):
+        (sources / f"cpu/{name}.cpp").write_text("")
+    (sources / "cpu/fp8_quant.cpp").write_text("")
+    (sources / "cpu/cpu_fused_moe.cpp").write_text("")  # needs AVX-512 in this release
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -61,22 +62,30 @@ _VARIABLES = {
         "DYN_HTTP_RPC_HOST": HOST,
     },
 }
+# What each front end runs over, unless it is given workers.
+DEFAULT_WORKERS = {"dynamo": "sglang", "sglang-router": "sglang-0.5", "vllm-router": "vllm-0.25"}
+
+
+def family_of(engine: str) -> str:
+    """The name without its version: "vllm" for "vllm-0.25"."""
+    return re.sub(r"-\d.*", "", engine)
 
 
 def python_of(engine: str) -> str:
     """Megatron and the TensorRT-LLM stand-in run in the project's own environment."""
-    return str(install(engine) / "bin/python") if engine in _VARIABLES else sys.executable
+    has_its_own = family_of(engine) in _VARIABLES or engine in DEFAULT_WORKERS
+    return str(install(engine) / "bin/python") if has_its_own else sys.executable
 
 
 def environment(engine: str, scratch: Path) -> dict[str, str]:
     paths = [ROOT, ROOT / "src"]
-    if engine == "sglang":
+    if family_of(engine) == "sglang":
         paths.append(ROOT / "testbed/sglang_on_cpu")
     elif engine.startswith("trtllm"):
         paths.append(ROOT / "testbed/trtllm_stand_in")
     elif engine.startswith("megatron"):
         paths.append(install(engine))
-    variables = os.environ | _VARIABLES.get(engine, {})
+    variables = os.environ | _VARIABLES.get(family_of(engine), {})
     if engine.startswith("trtllm-"):
         variables["TRTLLM_STAND_IN_VERSION"] = engine.removeprefix("trtllm-")
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # or every start compiles torch again
@@ -106,13 +115,15 @@ def serve(
 ) -> Iterator[str]:
     """Run the engine's server, and yield its URL once it is ready. `started` gets its processes.
 
-    Dynamo runs over an SGLang server: its own, or the one whose URL is in `arguments`.
+    Dynamo and the routers run over a server of their own, or over those whose URLs begin
+    `arguments`.
     """
     port = port or free_port()
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        if engine == "dynamo" and not arguments:
-            arguments = [stack.enter_context(serve("sglang", model, log=log))]
+        if engine in DEFAULT_WORKERS and not (arguments and arguments[0].startswith("http")):
+            worker = stack.enter_context(serve(DEFAULT_WORKERS[engine], model, log=log))
+            arguments = [worker, *arguments]
         output = stack.enter_context(log.open("a")) if log else None
         processes = [
             stack.enter_context(running(command, environment(engine, scratch), output))
@@ -149,10 +160,15 @@ def running(command, variables=None, output=None) -> Iterator[subprocess.Popen]:
 
 def _commands(engine: str, model: Path, port: int, arguments: list[str], scratch: Path) -> list:
     python = python_of(engine)
-    if engine == "vllm":
+    if engine.endswith("-router"):
+        flags = _flags({"host": HOST, "port": port})
+        flags += _flags({"prometheus_host": HOST, "prometheus_port": free_port()})
+        module = f"{engine.replace('-', '_')}.launch_router"
+        return [[python, "-m", module, *flags, "--worker-urls", *arguments]]
+    if family_of(engine) == "vllm":
         flags = _flags(VLLM_OPTIONS | {"host": HOST, "port": port, "max_model_len": CONTEXT})
         return [[python, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags, *arguments]]
-    if engine == "sglang":
+    if family_of(engine) == "sglang":
         flags = _flags(SGLANG_OPTIONS | {"port": port, "context_length": CONTEXT})
         return [[python, "-m", "sglang.launch_server", "--model-path", model, *flags, *arguments]]
     if engine == "dynamo":
@@ -179,7 +195,7 @@ def _flags(options: dict) -> list[str]:
 
 
 def _is_ready(engine: str, url: str) -> bool:
-    route = "/v1/models" if engine == "dynamo" else "/health"
+    route = {"dynamo": "/v1/models", "sglang-router": "/readiness"}.get(engine, "/health")
     try:
         with urllib.request.urlopen(url + route, timeout=30) as reply:
             return engine != "dynamo" or bool(json.load(reply)["data"])

@@ -1,6 +1,8 @@
 """Lets stock SGLang import on a machine with no GPU. No file of SGLang's is changed.
 
 Its GPU-only imports get placeholders that raise when called, so none can change a result.
+--enable-deterministic-inference runs with SGLang's own sampler, but without its batch-invariant
+GPU kernels.
 """
 
 import importlib.abc
@@ -79,4 +81,48 @@ def murmur_hash32(seeds, positions, columns):
     return torch.from_numpy(state)
 
 
-sys.meta_path.insert(0, Finder())
+def allow_deterministic_torch_attention(module):
+    for name in (
+        "DETERMINISTIC_ATTENTION_BACKEND_CHOICES",
+        "RADIX_SUPPORTED_DETERMINISTIC_ATTENTION_BACKEND",
+    ):
+        getattr(module, name, []).append("torch_native")
+
+
+def keep_torch_kernels(module):
+    module.enable_batch_invariant_mode = lambda *arguments, **keywords: None
+
+
+def hash_without_triton(module):
+    module.murmur_hash32 = murmur_hash32
+
+
+def register_no_image_processors(module):
+    module.register_image_processor = lambda *arguments: None  # it needs torchvision
+
+
+AFTER_IMPORT = {
+    "sglang.srt.configs.utils": register_no_image_processors,  # 0.5
+    "sglang.srt.arg_groups.choices": allow_deterministic_torch_attention,
+    "sglang.srt.server_args": allow_deterministic_torch_attention,  # 0.5
+    "sglang.srt.batch_invariant_ops": keep_torch_kernels,
+    "sglang.srt.layers.utils.hash": hash_without_triton,  # 0.5
+}
+
+
+class Amender(importlib.abc.MetaPathFinder):
+    def find_spec(self, name, path=None, target=None):
+        spec = name in AFTER_IMPORT and importlib.machinery.PathFinder.find_spec(name, path)
+        if not spec:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_amend(module):
+            execute(module)
+            AFTER_IMPORT[name](module)
+
+        spec.loader.exec_module = execute_and_amend
+        return spec
+
+
+sys.meta_path[:0] = [Finder(), Amender()]
