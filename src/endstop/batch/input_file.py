@@ -3,11 +3,10 @@
 import codecs
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from endstop.batch.csv_rows import read_csv
 from endstop.batch.json_rows import read_json
-from endstop.batch.row import KNOWN_COLUMNS, RawRow
+from endstop.batch.row import RawRow
 from endstop.contract.errors import InputError
 from endstop.files.text import open_text
 
@@ -22,7 +21,9 @@ def read_rows(path: Path, encoding: str | None = None) -> Iterator[RawRow]:
             mark = binary.read(4)
         suffix = path.suffix.lower()
         if mark == _PARQUET_MARK or suffix == ".parquet":
-            yield from _read_parquet(path)
+            from endstop.batch.parquet_rows import read_parquet
+
+            yield from read_parquet(path)
             return
         if mark.startswith(_ARCHIVE_MARKS):
             raise InputError("It is compressed, or a workbook. Give JSON, CSV or Parquet.")
@@ -35,21 +36,3 @@ def read_rows(path: Path, encoding: str | None = None) -> Iterator[RawRow]:
     except (OSError, ValueError, LookupError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read {path}: {reason}") from None
-
-
-def _read_parquet(path: Path) -> Iterator[RawRow]:
-    from pyarrow import parquet
-
-    with parquet.ParquetFile(path) as file:
-        batches = file.iter_batches(batch_size=256)
-        rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="lossy"))
-        for number, row in enumerate(rows, 1):
-            content = {k: _without_nulls(v) if k in KNOWN_COLUMNS else v for k, v in row.items()}
-            yield RawRow(f"row {number}", content)
-
-
-def _without_nulls(value: Any) -> Any:
-    """A struct column gives each row every other row's fields too, as nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -25,14 +25,15 @@ class Journal:
     def __init__(
         self, path: Path, row_count: int, overwrite: bool, shown_as: Path | None = None
     ) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self.path, self._shown_as, self.done_count = path, shown_as or path, 0
-        self._file = path.open("a+b", buffering=0)
+        self.path = Path(os.path.realpath(path))  # a link may be pointed elsewhere during the job
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._shown_as, self.done_count = shown_as or path, 0
+        self._file = self.path.open("a+b", buffering=0)
         # By row: where its lines are, and its fingerprint. A row that is missing has no length.
         self._starts, self._lengths, self._fingerprints = (
             array("Q", [0]) * row_count for _ in range(3)
         )
-        self._size, self._last_row, self._is_in_order = 0, -1, True
+        self._size, self._last_row, self._is_tidy = 0, -1, True
         try:
             self._lock()
             if overwrite:
@@ -48,11 +49,15 @@ class Journal:
     def __exit__(self, *exception: object) -> None:
         self._file.close()
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._size
+
     def has(self, row: int) -> bool:
         return bool(self._lengths[row])
 
     def check(self, row: int, fingerprint: str) -> None:
-        if self.has(row) and (found := f"{self._fingerprints[row]:016x}") != fingerprint:
+        if self._fingerprints[row] and (found := f"{self._fingerprints[row]:016x}") != fingerprint:
             raise self._foreign(f"its row {row} came from {what_differs(found, fingerprint)}")
 
     def drop_torn_end(self) -> None:
@@ -66,13 +71,13 @@ class Journal:
         self._note(records[0], len(data))
 
     def finish(self) -> None:
-        """Put the rows in order, if a later run filled a gap."""
+        """Put the rows in order, if a later run filled a gap, and leave out the aborted ones."""
         os.fsync(self._file.fileno())
-        if not self._is_in_order:
-            with replacing(self.path) as ordered, self.path.open("rb") as source:
+        if not self._is_tidy:
+            with replacing(self.path) as ordered:
                 for start, length in zip(self._starts, self._lengths, strict=True):
-                    source.seek(start)
-                    ordered.write(source.read(length))
+                    self._file.seek(start)
+                    ordered.write(self._file.read(length))
 
     def _lock(self) -> None:
         if sys.platform != "win32":
@@ -86,7 +91,7 @@ class Journal:
                 pass  # some network file systems have no locks
 
     def _scan(self) -> None:
-        pending, samples = 0, 0  # of a row whose lines have not all been seen
+        pending, samples, was_aborted = 0, 0, False  # of a row whose lines have not all been seen
         with self.path.open("rb") as lines:
             for number, line in enumerate(lines, 1):
                 if not line.endswith(b"\n") and _LINE_START.startswith(
@@ -99,20 +104,22 @@ class Journal:
                     is_next = record["index"] == samples and row >= 0 and not self.has(row)
                     is_ours = is_next and record["format_version"] == FORMAT_VERSION
                     pending, samples = pending + len(line), samples + 1
+                    was_aborted |= record["finish_reason"] == "abort"  # older outputs have these
                     if is_ours and samples == record["n"]:
-                        self._note(record, pending)
-                        pending = samples = 0
+                        self._note(record, pending, is_done=not was_aborted)
+                        pending, samples, was_aborted = 0, 0, False
                 except (ValueError, LookupError, TypeError, OverflowError):
                     is_ours = False
                 if not is_ours:
                     raise self._foreign(f"its line {number} is not a result for this input")
 
-    def _note(self, record: dict[str, Any], length: int) -> None:
+    def _note(self, record: dict[str, Any], length: int, is_done: bool = True) -> None:
         row = record["request_index"]
-        self._starts[row], self._lengths[row] = self._size, length
+        self._starts[row], self._lengths[row] = self._size, length if is_done else 0
         self._fingerprints[row] = int(record["fingerprint"], 16)
-        self._is_in_order &= row > self._last_row
-        self._size, self._last_row, self.done_count = self._size + length, row, self.done_count + 1
+        self._is_tidy &= is_done and row > self._last_row
+        self._size, self._last_row = self._size + length, row
+        self.done_count += is_done
 
     def _foreign(self, why: str) -> InputError:
         return InputError(f"{self._shown_as} exists, and {why}. Give another file, or --overwrite.")

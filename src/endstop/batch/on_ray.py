@@ -61,6 +61,8 @@ def run_on_ray(
             ray.put(pa.table({"rows": pa.array([pickle.dumps(block)], pa.large_binary())}))
             for block in iter(lambda: list(islice(remaining, size)), [])
         ]
+        if not blocks:  # the input has changed since it was counted
+            return
         context = ray.data.DataContext.get_current()
         context.execution_options.preserve_order, context.enable_progress_bars = True, False
         results = ray.data.from_arrow_refs(blocks).map_batches(

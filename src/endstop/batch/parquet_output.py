@@ -1,11 +1,13 @@
 """Parquet output. A job writes a journal, since a Parquet file is unreadable until it is closed."""
 
 import json
+import os
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 from pyarrow import parquet
@@ -27,7 +29,9 @@ _BY_PYTHON_TYPE = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool:
 
 
 def journal_path(path: Path) -> Path:
-    return path.with_name(f"{path.name}.partial.jsonl")
+    """Beside a link's target, so that all names of an output share one journal and one lock."""
+    by_name, by_target = (Path(f"{each}.partial.jsonl") for each in (path, os.path.realpath(path)))
+    return by_name if by_name.exists() else by_target
 
 
 def write_parquet(journal: Path, path: Path) -> None:
@@ -49,34 +53,46 @@ def write_parquet(journal: Path, path: Path) -> None:
 
 
 def restore_journal(path: Path, journal: Path) -> None:
+    with path.open("rb") as binary, replacing(journal) as restored:
+        restored.writelines(_journal_lines(binary, path))
+
+
+def _journal_lines(binary: BinaryIO, path: Path) -> Iterator[bytes]:
     try:
-        file = parquet.ParquetFile(path)
+        file = parquet.ParquetFile(binary)
         as_json = json.loads(file.schema_arrow.metadata[_JSON_COLUMNS_KEY])
     except (ValueError, KeyError, TypeError):
         raise InputError(
             f"{path} exists, and is not a job's output. Give another file, or --overwrite."
         ) from None
-
-    def lines() -> Iterator[bytes]:
-        for record in (
-            row for batch in file.iter_batches(_ROWS_A_GROUP) for row in batch.to_pylist()
-        ):
-            record |= {k: json.loads(record[k]) for k in as_json if record[k] is not None}
-            if (token := record.pop("stop_token_id")) is not None:
-                record["stop_reason"] = token
-            yield json_line(record).encode()
-
-    with file, replacing(journal) as restored:
-        restored.writelines(lines())
+    for record in (row for batch in file.iter_batches(_ROWS_A_GROUP) for row in batch.to_pylist()):
+        record |= {k: json.loads(record[k]) for k in as_json if record[k] is not None}
+        if (token := record.pop("stop_token_id")) is not None:
+            record["stop_reason"] = token
+        yield json_line(record).encode()
 
 
 def _records(journal: Path) -> Iterator[dict[str, Any]]:
     """A column has one type, so a stop id gets a column of its own."""
     with journal.open("rb") as lines:
-        for record in map(json.loads, lines):
+        for line in lines:
+            record = json.loads(line)
+            if b"\\ud" in line:  # `json_line` escapes surrogates, and no other character near them
+                record = {_as_utf8(k, k): _as_utf8(v, k) for k, v in record.items()}
             is_id = isinstance(record["stop_reason"], int)
             record["stop_token_id"] = record["stop_reason"] if is_id else None
             yield record | {"stop_reason": None} if is_id else record
+
+
+def _as_utf8(value: Any, column: str) -> Any:
+    """Parquet's strings are UTF-8, which has no lone surrogate, such as half of an emoji."""
+    if not isinstance(value, str):
+        return value
+    escaped = value.encode(errors="backslashreplace").decode()
+    if escaped != value:
+        message = f"The column {column!a} has a lone surrogate, which Parquet gets as \\uXXXX."
+        warnings.warn(message, stacklevel=1)
+    return escaped
 
 
 def _scalar_type(seen: set[type]) -> Any:

@@ -12,7 +12,7 @@ from endstop.batch.fingerprint import JobIdentity
 from endstop.batch.output import output_record
 from endstop.batch.row import KNOWN_COLUMNS, RawRow, parse_row
 from endstop.contract.completion import Completion
-from endstop.contract.errors import EndstopError, SettingError
+from endstop.contract.errors import EndstopError, EngineError, SettingError
 from endstop.contract.names import near_miss
 from endstop.contract.params import SamplingParams, as_params
 from endstop.contract.seeds import row_seed
@@ -20,6 +20,7 @@ from endstop.contract.seeds import row_seed
 _ROWS_IN_FLIGHT = 1024
 _ROWS_HELD = 8 * _ROWS_IN_FLIGHT  # finished rows wait here for a slow one before them
 _COLUMNS_CHECKED = 1000
+_ABORTED = "The engine aborted this row. Run the same command again to do it."
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ class BatchRun:
             if not isinstance(result, Completion):
                 blames_the_job = isinstance(result, SettingError) and not has_settings
                 return RowResult(raw.place, error=result, blames_the_job=blames_the_job)
+            if result.finish_reason == "abort":
+                return RowResult(raw.place, error=EngineError(_ABORTED))
             result.request_index = number
             row_id = number if row.id is None else row.id
             records.append(output_record(result, row_id, row.carried, **own))

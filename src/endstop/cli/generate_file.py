@@ -1,11 +1,13 @@
 """`endstop generate --input`: which rows are missing, who runs them, and where they go."""
 
 import asyncio
+import os
 import shutil
+import stat
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, aclosing, closing, contextmanager, nullcontext
+from contextlib import ExitStack, aclosing, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,8 @@ from typing import Any
 import typer
 
 from endstop.async_llm import AsyncLLM
+from endstop.batch.counted_input import CountedInput
 from endstop.batch.fingerprint import JobIdentity
-from endstop.batch.input_file import read_rows
 from endstop.batch.journal import Journal
 from endstop.batch.on_ray import RayOptions, run_on_ray
 from endstop.batch.output import json_line
@@ -45,22 +47,19 @@ def generate_file(job: FileJob) -> None:
     identity = JobIdentity.of(job.llm_arguments, job.params)
     with ExitStack() as stack:
         source = stack.enter_context(_rereadable(job.input_path))
-
-        def rows() -> Iterator[tuple[int, RawRow]]:
-            return enumerate(read_rows(source, job.encoding))
-
         # Reading it all first finds a broken file before the model loads.
-        total = sum(1 for _ in rows())
-        if not total:
+        counted = CountedInput(source, job.encoding)
+        if not (total := len(counted)):
             raise InputError(f"{job.input_path} has no rows.")
         try:
             journal = stack.enter_context(_journal(job, source, total))
             if journal:
-                for number, raw in rows() if journal.done_count else ():
+                for number, raw in () if journal.is_empty else counted.rows():
                     journal.check(number, identity.fingerprint(number, raw))
+                _refuse_if_changed(job, counted)
                 journal.drop_torn_end()
             tally = Tally(job.input_path, total, journal.done_count if journal else 0)
-            missing = (row for row in rows() if not (journal and journal.has(row[0])))
+            missing = (row for row in counted.rows() if not (journal and journal.has(row[0])))
             with nullcontext(None) if journal else _stream(job.output_path) as stream:
 
                 def keep(result: RowResult) -> None:
@@ -82,8 +81,23 @@ def generate_file(job: FileJob) -> None:
                 f"Cannot write {job.output_path or 'stdout'}: {error.strerror or error}. "
                 "Run the same command again to go on."
             ) from None
+    counted.look_for_changes()
+    _refuse_if_changed(job, counted)
+    if counted.has_grown:
+        terminal.report(
+            f"warning: {job.input_path} grew while the job ran. "
+            f"Run the same command again for the rows after the first {total:,}."
+        )
     if tally.failed:
         raise typer.Exit(terminal.EXIT_SOME_FAILED)
+
+
+def _refuse_if_changed(job: FileJob, counted: CountedInput) -> None:
+    if counted.change:
+        raise InputError(
+            f"{job.input_path} changed while the job ran: {counted.change}. The rows that are done "
+            "are of the file as it was. Run the same command again, or start anew with --overwrite."
+        )
 
 
 def _run(
@@ -113,13 +127,12 @@ def _run(
 def _journal(job: FileJob, source: Path, total: int) -> Iterator[Journal | None]:
     """`None` for an output that cannot be read back, such as a pipe."""
     path = job.output_path
-    if path is None or path == _STANDARD_STREAM or path.is_fifo() or path.parent == Path("/dev"):
+    if path is None or _is_a_stream(path) or path.parent == Path("/dev"):
         yield None
         return
     if path.is_dir() or path.suffix.lower() == ".csv":
         raise InputError(f"--output should be a .jsonl or .parquet file, not {path}.")
-    if path.is_file() and path.samefile(source):
-        raise InputError(f"{path} is the input too. Give --output another file.")
+    _refuse_if_input(path, source)
     if path.suffix.lower() != ".parquet":
         with Journal(path, total, job.overwrite) as journal:
             yield journal
@@ -129,10 +142,14 @@ def _journal(job: FileJob, source: Path, total: int) -> Iterator[Journal | None]
     from endstop.batch import parquet_output
 
     partial = parquet_output.journal_path(path)
+    _refuse_if_input(partial, source)
+    target = Path(os.path.realpath(path))
     is_restored = path.is_file() and path.stat().st_size and not (job.overwrite or partial.exists())
     if is_restored:
         parquet_output.restore_journal(path, partial)
     with Journal(partial, total, job.overwrite, path if is_restored else partial) as journal:
+        with suppress(OSError):  # a private output's rows are private on their way too
+            partial.chmod(path.stat().st_mode | stat.S_IWUSR)
         before = journal.done_count
         try:
             yield journal
@@ -142,8 +159,17 @@ def _journal(job: FileJob, source: Path, total: int) -> Iterator[Journal | None]
             raise
         journal.finish()
         if journal.done_count:
-            parquet_output.write_parquet(partial, path)
+            parquet_output.write_parquet(partial, target)
         partial.unlink()
+
+
+def _refuse_if_input(path: Path, source: Path) -> None:
+    if path.is_file() and path.samefile(source):
+        raise InputError(f"{path} is the input too. Give --output another file.")
+
+
+def _is_a_stream(path: Path) -> bool:
+    return path == _STANDARD_STREAM or path.is_fifo() or path.is_char_device()
 
 
 @contextmanager
@@ -158,7 +184,7 @@ def _stream(path: Path | None) -> Iterator[Any]:
 @contextmanager
 def _rereadable(path: Path) -> Iterator[Path]:
     """The path, or a copy of what a pipe holds."""
-    if path != _STANDARD_STREAM and not (path.is_fifo() or path.is_char_device()):
+    if not _is_a_stream(path):
         yield path
         return
     with tempfile.TemporaryDirectory() as folder:
