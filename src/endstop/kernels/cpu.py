@@ -9,31 +9,28 @@ import numpy as np
 import torch
 from numba.extending import intrinsic
 
+from endstop.kernels.disk_cache import cached_if_possible
+
 Array = Any  # a NumPy array inside a kernel
 
 # Sums may be reordered, so that they vectorise. NaN and infinity keep their meaning.
-_OPTIONS = {
-    "cache": True,
-    "nogil": True,
-    "error_model": "numpy",
-    "fastmath": {"reassoc", "contract"},
-}
+_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}}
 _launch_lock = threading.Lock()  # Numba's fallback thread pool takes one caller at a time
 _caller = threading.local()
 
 
 def serial(function: Callable[..., Any]) -> Any:
     """For a function that makes no array. Its slices then need no reference counts."""
-    return numba.njit(_nrt=False, **_OPTIONS)(function)
+    return cached_if_possible(numba.njit(_nrt=False, **_OPTIONS)(function))
 
 
 def allocating(function: Callable[..., Any]) -> Any:
-    return numba.njit(_nrt=True, **_OPTIONS)(function)
+    return cached_if_possible(numba.njit(_nrt=True, **_OPTIONS)(function))
 
 
 def parallel(function: Callable[..., Any]) -> Any:
     """A kernel with a `prange`. It uses as many threads as torch does."""
-    kernel = numba.njit(parallel=True, **_OPTIONS)(function)
+    kernel = cached_if_possible(numba.njit(parallel=True, **_OPTIONS)(function))
 
     def launch(*arguments: Any) -> Any:
         threads = torch.get_num_threads()

@@ -5,8 +5,11 @@ import triton
 import triton.language as tl
 
 from endstop.kernels import layout as at
+from endstop.kernels.disk_cache import give_triton_a_folder
 
 BLOCK = 4096
+
+give_triton_a_folder()
 
 
 def sample_rows(

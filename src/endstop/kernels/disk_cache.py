@@ -1,0 +1,62 @@
+"""Where compiled kernels are kept. Having no place for them costs time, and is never an error."""
+
+import logging
+import os
+import tempfile
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from numba.core.caching import FunctionCache, NullCache
+
+
+class _ForgivingCache(FunctionCache):  # type: ignore[misc]
+    """The disk may be full, or hold another user's files."""
+
+    def load_overload(self, *arguments: Any) -> Any:
+        with suppress(OSError):
+            return super().load_overload(*arguments)
+        return None
+
+    def save_overload(self, *arguments: Any) -> None:
+        try:
+            super().save_overload(*arguments)
+        except OSError:
+            _say_that_nothing_is_kept()
+
+
+class _NoCache(NullCache):  # type: ignore[misc]
+    def save_overload(self, *arguments: Any) -> None:
+        _say_that_nothing_is_kept()
+
+
+def cached_if_possible(kernel: Any) -> Any:
+    """Numba's own `cache=True` raises at import if it finds no folder that it can write."""
+    with suppress(AttributeError):  # with NUMBA_DISABLE_JIT, the kernel is a plain function
+        try:
+            kernel._cache = _ForgivingCache(kernel.py_func)
+        except (RuntimeError, OSError):
+            kernel._cache = _NoCache()
+    return kernel
+
+
+@cache
+def _say_that_nothing_is_kept() -> None:
+    logging.getLogger("endstop").warning(
+        "The CPU kernels cannot be kept on disk, so they are compiled at every start. "
+        "Set NUMBA_CACHE_DIR to a folder that can be written."
+    )
+
+
+@cache
+def give_triton_a_folder() -> object:
+    """Triton cannot compile without one. A temporary one lasts while this result is cached."""
+    home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
+    usual = os.environ.get("TRITON_CACHE_DIR") or os.path.join(home, ".triton", "cache")
+    with suppress(OSError):
+        os.makedirs(usual, exist_ok=True)
+    if os.access(usual, os.W_OK):
+        return None
+    temporary = tempfile.TemporaryDirectory(prefix="endstop-triton-")
+    os.environ["TRITON_CACHE_DIR"] = temporary.name
+    return temporary
