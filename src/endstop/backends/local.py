@@ -9,6 +9,7 @@ from pathlib import Path
 from endstop.backends.adapters import OUTSIDE_ENGINES
 from endstop.backends.options import parse_options
 from endstop.backends.protocol import Job, Opening, Weights
+from endstop.checkpoint.weight_files import check_weight_folder
 from endstop.contract.errors import CheckpointError, EngineError, SettingError
 from endstop.contract.sample import Chunk
 from endstop.contract.support import Support, Verdict
@@ -19,6 +20,7 @@ try:
     from endstop.engine.model import load_model
     from endstop.engine.sequence import Sequence
     from endstop.engine.thread import EngineThread
+    from endstop.engine.weights import WholeModel
 except ModuleNotFoundError as error:
     raise EngineError(
         f"The local backend needs {error.name}. Install Endstop's 'local' extra."
@@ -59,9 +61,10 @@ class LocalBackend:
         if isinstance(weights, Path):
             if not weights.is_dir():
                 raise CheckpointError(f"There is no folder {str(weights)!r}. Check the path.")
+            await asyncio.to_thread(check_weight_folder, weights)
             on_cpu = self._options.model_copy(update={"device": "cpu"})
             load = partial(load_model, str(weights), on_cpu, self._checkpoint.trust_remote_code)
-            weights = (await asyncio.to_thread(load)).state_dict()
+            weights = WholeModel((await asyncio.to_thread(load)).state_dict())
         update = partial(self.thread.engine.update_weights, weights, version)
         await self.thread.between_steps(update)
 

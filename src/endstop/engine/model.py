@@ -1,10 +1,13 @@
 """Loading a checkpoint's weights."""
 
+import re
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from endstop.checkpoint.weight_files import check_weight_folder
 from endstop.contract.errors import CheckpointError, SettingError
 from endstop.engine.options import EngineOptions
 
@@ -32,9 +35,25 @@ def load_model(
         )
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"it lacks {len(missing)} weights, such as {missing[0]}")
-        return model.to(device).eval().requires_grad_(False)
+        model.endstop_unused_weights = frozenset(report["unexpected_keys"])
+        _copy_out_of_files(model.to(device))
+        return model.eval().requires_grad_(False)
     except Exception as error:
+        check_weight_folder(Path(name))  # it names the cause, where transformers names a symptom
         raise CheckpointError(f"Cannot load the model {name}: {error}") from error
+
+
+def ignores_at_load(model: Model, name: str) -> bool:
+    """Whether checkpoints hold this tensor for another use, such as multi-token prediction."""
+    patterns = [*(model._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq"]
+    return name in model.endstop_unused_weights or any(re.search(p, name) for p in patterns)
+
+
+def _copy_out_of_files(model: Model) -> None:
+    """On a CPU, weights stay mapped to their files, which a trainer may cut or write over."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if not tensor.untyped_storage().resizable():
+            tensor.data = tensor.data.clone()
 
 
 def _device(name: str) -> torch.device:

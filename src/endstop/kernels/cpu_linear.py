@@ -118,10 +118,13 @@ class PackedLinear(torch.nn.Module):
         self.bias = linear.bias
         self._is_plain = linear.bias is None and not self.out_features % PANEL
         self._dtype = linear.weight.dtype
-        self.repack(linear.weight.detach())
+        self.set_panels(self.panels_of(linear.weight.detach()))
 
-    def repack(self, weight: torch.Tensor) -> None:
-        self._panels = pack(weight.to("cpu", self._dtype))
+    def panels_of(self, weight: torch.Tensor) -> Array:
+        return pack(weight.to("cpu", self._dtype))
+
+    def set_panels(self, panels: Array) -> None:
+        self._panels = panels
 
     @property
     def weight(self) -> torch.Tensor:
