@@ -101,7 +101,15 @@ def register_no_image_processors(module):
     module.register_image_processor = lambda *arguments: None  # it needs torchvision
 
 
+def mask_with_torch(module):
+    if mask := getattr(module, "apply_token_bitmask_inplace_torch", None):  # its own, for NPUs
+        module.XGrammarGrammar.apply_vocab_mask = staticmethod(
+            lambda logits, vocab_mask: mask(logits, vocab_mask)
+        )
+
+
 AFTER_IMPORT = {
+    "sglang.srt.constrained.xgrammar_backend": mask_with_torch,  # 0.5
     "sglang.srt.configs.utils": register_no_image_processors,  # 0.5
     "sglang.srt.arg_groups.choices": allow_deterministic_torch_attention,
     "sglang.srt.server_args": allow_deterministic_torch_attention,  # 0.5
