@@ -2,13 +2,17 @@ import asyncio
 import copy
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
 import torch
 import xgrammar
 
+from tensorrt_llm import version
 from testbed.scripted_model import ScriptedModel
+
+if f"xgrammar-{version.XGRAMMAR}-" not in xgrammar.__file__:
+    raise ImportError("Import tensorrt_llm before xgrammar, so that it gets the one that it pins.")
 
 
 class RequestError(RuntimeError):
@@ -34,6 +38,7 @@ class SamplingParams:
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    prompt_ignore_length: int | None = None
     embedding_bias: torch.Tensor | None = None
     end_id: int | None = None
     stop: str | list[str] | None = None
@@ -41,7 +46,8 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     logprobs: int | None = None
-    logprobs_mode: str = "raw"
+    if version.HAS_SAMPLED_LOGPROBS:
+        logprobs_mode: str = "raw"
     guided_decoding: GuidedDecodingParams | None = None
     detokenize: bool = True
     skip_special_tokens: bool = True
@@ -49,7 +55,7 @@ class SamplingParams:
     def __post_init__(self):
         if self.top_k is not None and self.top_k < 0:
             raise ValueError(f"require top_k >= 0, got top_k={self.top_k}")
-        if self.logprobs_mode not in ("raw", "processed"):
+        if getattr(self, "logprobs_mode", "raw") not in ("raw", "processed"):
             raise ValueError(f"{self.logprobs_mode!r} is not a valid LogprobMode")
         if isinstance(self.stop, str):
             self.stop = [self.stop]
@@ -57,7 +63,8 @@ class SamplingParams:
     @property
     def is_greedy(self):
         unset = self.temperature is None and self.top_p is None and self.top_k is None
-        return unset or 0 in (self.temperature, self.top_p) or 1 in (self.top_k, self.min_p)
+        by_min_p = self.min_p == 1 and version.HAS_PENALTIES_AND_MIN_P
+        return unset or 0 in (self.temperature, self.top_p) or self.top_k == 1 or by_min_p
 
 
 @dataclass
@@ -69,27 +76,60 @@ class CompletionOutput:
     stop_reason: object = None
 
 
+_DEFAULT_ARGS = {
+    "max_seq_len": 2048,
+    "max_num_tokens": 8192,
+    "enable_chunked_prefill": False,
+    "guided_decoding_backend": None,
+    "sampler_type": "auto",
+    "speculative_config": None,  # any value plays one-model speculation, before it had checks
+    **dict.fromkeys(("revision", "trust_remote_code", "max_input_len")),
+}
+
+
 class LLM:
-    def __init__(self, model, *, max_seq_len=2048, guided_decoding_backend=None, **others):
-        if unknown := others.keys() - {"revision", "trust_remote_code", "max_input_len"}:
+    def __init__(self, model, **arguments):
+        if unknown := arguments.keys() - _DEFAULT_ARGS.keys():
             raise ValueError(f"LLM got invalid argument: {unknown.pop()}")
+        self.args = args = SimpleNamespace(**_DEFAULT_ARGS | arguments)
         self.model = ScriptedModel(model)
         self.tokenizer = self.model.tokenizer
-        self.args = SimpleNamespace(max_seq_len=max_seq_len)
         self.steps, self.cache_salts = 0, set()
-        self.compiler = guided_decoding_backend and xgrammar.GrammarCompiler(
-            xgrammar.TokenizerInfo.from_huggingface(self.tokenizer)
+        self.generator = torch.Generator().manual_seed(42)  # for all requests with no seed
+        self.compiler = args.guided_decoding_backend and xgrammar.GrammarCompiler(
+            xgrammar.TokenizerInfo.from_huggingface(
+                self.tokenizer,
+                vocab_size=self.model.checkpoint.model_vocab_size,
+                stop_token_ids=[self.tokenizer.eos_token_id],
+            )
         )
+
+    def drop_what_is_ignored(self, params):
+        args = self.args
+        ignored = ["embedding_bias"] if args.speculative_config else []
+        is_cpp = args.sampler_type == "TRTLLMSampler"
+        if args.speculative_config or not (version.HAS_PENALTIES_AND_MIN_P or is_cpp):
+            ignored += ["repetition_penalty", "presence_penalty", "frequency_penalty", "min_p"]
+        if not (version.HAS_SEEDS or is_cpp):
+            ignored.append("seed")
+        if params.logprobs == 0 and not version.HAS_SAMPLED_LOGPROBS:
+            ignored.append("logprobs")
+        return replace(params, **dict.fromkeys(ignored))
 
     def generate_async(self, inputs, sampling_params, *, streaming=False, cache_salt=None):
         self.cache_salts.add(cache_salt)  # it has no prefix cache to split
         if len(inputs) >= self.args.max_seq_len:
             raise RequestError("the prompt fills max_seq_len, so max_tokens is 0")
+        if len(inputs) > self.args.max_num_tokens and not self.args.enable_chunked_prefill:
+            raise RequestError(
+                f"The sum of prompt length ({len(inputs):.1f}), query length (0) should not exceed "
+                f"max_num_tokens ({self.args.max_num_tokens})"
+            )
         if sampling_params.end_id is None:
             sampling_params.end_id = self.tokenizer.eos_token_id
         elif sampling_params.stop is not None:
             raise ValueError("stop is not processed by tokenizer")
-        return RequestOutput(self, inputs, sampling_params, streaming)
+        return RequestOutput(self, inputs, self.drop_what_is_ignored(sampling_params), streaming)
 
     def shutdown(self):
         pass
@@ -145,8 +185,9 @@ class RequestOutput:
         words = [] if params.ignore_eos else words
         room = llm.args.max_seq_len - len(self._prompt)
         matcher = self._matcher()
-        generator = torch.Generator()
-        generator.seed() if params.seed is None else generator.manual_seed(params.seed)
+        generator = llm.generator
+        if params.seed is not None or params.is_greedy:  # greedy takes nothing from the stream
+            generator = torch.Generator().manual_seed(params.seed or 0)
         while not state.finish_reason:
             await asyncio.sleep(0)
             llm.steps += 1
@@ -157,8 +198,10 @@ class RequestOutput:
             if matcher:
                 matcher.accept_token(token)
             if params.logprobs is not None:
-                scores = (logits if params.logprobs_mode == "raw" else processed).log_softmax(0)
-                listed = [token, *scores.topk(params.logprobs).indices.tolist()]
+                is_raw = getattr(params, "logprobs_mode", "raw") == "raw"
+                scores = (logits if is_raw else processed).log_softmax(0)
+                listed = [token] if version.HAS_SAMPLED_LOGPROBS else []
+                listed += scores.topk(params.logprobs).indices.tolist()
                 state.logprobs.append(
                     {t: SimpleNamespace(logprob=float(scores[t])) for t in listed}
                 )
@@ -180,20 +223,24 @@ class RequestOutput:
         guide, compiler = self._params.guided_decoding, self._llm.compiler
         if not (guide and compiler):
             return None
+        if guide.grammar and self._llm.args.guided_decoding_backend == "llguidance":
+            raise ValueError("Guided decoding error: LLGuidance matcher error: expected Lark")
         if guide.grammar:
             compiled = compiler.compile_grammar(guide.grammar)
         else:
             compiled = compiler.compile_regex(guide.regex) if guide.regex else None
         compiled = compiled or compiler.compile_json_schema(guide.json)
-        return xgrammar.GrammarMatcher(compiled, override_stop_tokens=self._params.end_id)
+        return xgrammar.GrammarMatcher(compiled)
 
     def _edited_logits(self, output, end_id, matcher):
         params, history = self._params, self._prompt + output
         logits = self._llm.model.logits(history)
         if params.embedding_bias is not None:
             logits += params.embedding_bias
-        for token, count in Counter(history).items():
+        for token in set(history):
             logits[token] *= (params.repetition_penalty or 1) ** (-1 if logits[token] > 0 else 1)
+        ignored = min(params.prompt_ignore_length or 0, len(self._prompt))
+        for token, count in Counter(history[ignored:]).items():
             logits[token] -= (params.presence_penalty or 0) + (
                 params.frequency_penalty or 0
             ) * count
@@ -202,7 +249,7 @@ class RequestOutput:
         if matcher and not matcher.is_terminated():
             mask = xgrammar.allocate_token_bitmask(1, len(logits))
             matcher.fill_next_token_bitmask(mask)
-            xgrammar.apply_token_bitmask_inplace(logits[None], mask)
+            xgrammar.apply_token_bitmask_inplace(logits[None], mask, vocab_size=len(logits))
         return logits
 
 

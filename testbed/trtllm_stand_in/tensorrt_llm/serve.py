@@ -1,12 +1,17 @@
-"""The stand-in for `trtllm-serve`. Usage: python -m tensorrt_llm.serve MODEL PORT"""
+"""The stand-in for `trtllm-serve`.
+
+Usage: python -m tensorrt_llm.serve MODEL PORT [NAME=VALUE ...], with the arguments of `LLM`.
+"""
 
 import json
 import sys
 
 import torch
+import yaml
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict
 
+from tensorrt_llm import version
 from tensorrt_llm.llmapi import LLM, GuidedDecodingParams, RequestError, SamplingParams
 
 
@@ -26,6 +31,8 @@ class CompletionRequest(BaseModel):
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    if version.SERVES_PROMPT_IGNORE_LENGTH:
+        prompt_ignore_length: int = 0
     logit_bias: dict[str, float] | None = None
     logprobs: int | None = None
     stop: str | list[str] | None = None
@@ -37,11 +44,18 @@ class CompletionRequest(BaseModel):
     response_format: dict | None = None
 
     def sampling_params(self):
+        if self.logprobs and not version.HAS_SAMPLED_LOGPROBS:
+            raise ValueError("logprobs is not supported")
         own = {"model", "prompt", "stream", "logit_bias", "logprobs", "response_format"}
         params = SamplingParams(**self.model_dump(exclude=own), logprobs=self.logprobs or None)
         if self.logit_bias:
-            params.embedding_bias = torch.zeros(llm.model.checkpoint.model_vocab_size)
+            size = llm.tokenizer.vocab_size  # which leaves out the added tokens
+            if version.SIZES_BIAS_BY_THE_MODEL:
+                size = llm.model.checkpoint.model_vocab_size
+            params.embedding_bias = torch.zeros(size)
             for token, bias in self.logit_bias.items():
+                if int(token) >= size:
+                    raise ValueError(f"Token ID {token} out of vocabulary range [0, {size})")
                 if abs(bias) > 100:
                     raise ValueError("logit_bias values must be in [-100, 100]")
                 params.embedding_bias[int(token)] = bias
@@ -84,6 +98,8 @@ async def completions(request):
             await response.write(f"data: {json.dumps(event)}\n\n".encode())
         await response.write(b"data: [DONE]\n\n")
         return response
+    except ConnectionResetError:  # the client has aborted
+        return response
     except (ValueError, RequestError) as error:
         flat = {"object": "error", "message": str(error), "type": "BadRequestError", "code": 400}
         return web.json_response(flat, status=400)
@@ -101,10 +117,16 @@ async def models(request):
     return web.json_response({"object": "list", "data": [{"id": "stand-in"}]})
 
 
+async def version_of(request):
+    return web.json_response({"version": version.__version__})
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    llm = LLM(sys.argv[1], guided_decoding_backend="xgrammar")
-    app = web.Application()
+    pairs = (argument.split("=") for argument in sys.argv[3:])
+    llm = LLM(sys.argv[1], **{name: yaml.safe_load(value) for name, value in pairs})
+    app = web.Application(client_max_size=1 << 26)
+    app.add_routes([web.get("/version", version_of)])
     app.add_routes([web.get("/health", models), web.get("/v1/models", models)])
     app.add_routes(
         [web.post("/v1/completions", completions), web.post("/_internal/tokenize", tokenize)]
