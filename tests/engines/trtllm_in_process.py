@@ -8,12 +8,16 @@ import tensorrt_llm  # first, since it brings the XGrammar that it pins
 # isort: split
 import pytest
 
-from endstop import LLM, RefusedError
-from endstop.contract.errors import ContextLengthError
+from endstop import LLM, GenerationError
 from endstop.diagnose.suite import run_suite
 from tests.engines.behaviours import script
 from tests.engines.declared import surprises
-from tests.engines.test_trtllm_versions import IN_PROCESS, PENALIZED, check_penalties
+from tests.engines.trtllm_behaviours import (
+    IN_PROCESS,
+    PENALIZED,
+    check_a_redraw_keeps_the_odds,
+    check_penalties,
+)
 
 VERSION = tensorrt_llm.__version__
 
@@ -21,6 +25,7 @@ VERSION = tensorrt_llm.__version__
 def check_the_suite(folder):
     with LLM(folder, "trtllm") as llm:
         assert (found := surprises(run_suite(llm), IN_PROCESS[VERSION])) == [], found
+        check_a_redraw_keeps_the_odds(llm)
 
 
 def check_flags_of_a_wrapped_engine(folder):
@@ -29,13 +34,13 @@ def check_flags_of_a_wrapped_engine(folder):
         assert engine.steps == 0  # its owner may have put it to sleep
         check_penalties(llm)
         assert llm.generate(script("z~"), regex="yes|no", max_tokens=5)[0].text in ("yes", "no")
-        with pytest.raises(ContextLengthError, match=r"has 41 tokens.* enable_chunked_prefill"):
+        with pytest.raises(GenerationError, match=r"has 41 tokens.* enable_chunked_prefill"):
             llm.generate([97] * 41, max_tokens=1)
 
     engine = tensorrt_llm.LLM(folder, speculative_config="MTP")
     with LLM(folder, "trtllm", engine=engine, strict=True) as llm:
         for settings in (PENALIZED, {"logit_bias": {97: -100}}):
-            with pytest.raises(RefusedError, match=next(iter(settings))):
+            with pytest.raises(GenerationError, match=next(iter(settings))):
                 llm.generate(script("aaa"), **settings)
 
 
