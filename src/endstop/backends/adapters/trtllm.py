@@ -261,7 +261,7 @@ UNAIDED = {
     "top_k -1": "Raises ValueError",
     "top_k 0": "Off",
     "greedy": "Greedy at temperature 0, top_k 1, top_p 0 or min_p 1",
-    "filters": "Top-k and top-p may be combined",
+    "filters": "Top-k and top-p may be combined. 1.2.1 and 1.3.0rc14 ignore min_p",
     "logprobs": "Raw after bias and penalties, or processed in Python; 0 gives none over HTTP",
     "stop": "One tokenization stops the engine. Any other cuts the text, and the ids run on",
     "stop_token_ids": "Stripped from the ids, and dropped under ignore_eos",
