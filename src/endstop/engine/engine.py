@@ -16,6 +16,7 @@ from endstop.contract.sample import Chunk
 from endstop.engine.beam_searches import BeamSearches, Outcome
 from endstop.engine.beams import best_next
 from endstop.engine.drafts import Drafter
+from endstop.engine.mask_turn import MaskTurn
 from endstop.engine.options import EngineOptions
 from endstop.engine.pages import PagePool
 from endstop.engine.runner import Runner
@@ -90,9 +91,12 @@ class Engine:
     @torch.inference_mode()
     def step(self) -> list[Outcome]:
         self.steps += 1
-        spans = self.scheduler.schedule()
+        turn = MaskTurn()
+        spans = self.scheduler.schedule(turn)
+        if not spans:
+            return []
         try:
-            work = self._prepare(spans)
+            work = self._prepare(spans, turn)
             outcomes = self._sample(work, self.runner.run(spans))
         except Exception as error:  # such as running out of memory; the next step may fit
             self._pool.forget_prefixes()
@@ -132,7 +136,7 @@ class Engine:
             self._offer(beam, logits[beam.first_row], token_ids.tolist(), logprobs.tolist(), judged)
         return outcomes
 
-    def _prepare(self, spans: list[Span[Sequence]]) -> list[_Work]:
+    def _prepare(self, spans: list[Span[Sequence]], turn: MaskTurn) -> list[_Work]:
         """Add drafts to the spans, and work out what is banned at each place to be drawn."""
         drafts = self._drafts(spans)
         work, logit_count = [_Work(span) for span in spans], 0
@@ -141,7 +145,7 @@ class Engine:
             if span.reaches_the_end:
                 draft = drafts.get(span.sequence, [])
                 try:
-                    rows = span.sequence.rows(draft)
+                    rows = span.sequence.rows(draft, turn)
                     self.scheduler.add_draft(span, draft[: len(rows) - 1])
                     each.rows = rows[: len(span.draft) + 1]
                 except SamplingError as error:

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 
+from endstop.engine.mask_turn import MaskTurn
 from endstop.engine.pages import PagePool
 from endstop.engine.sequence import Sequence, Span
 
@@ -42,17 +43,20 @@ class Scheduler:
         parent.pages = []
         self._running[child] = self._running.pop(parent)
 
-    def schedule(self) -> list[Span[Sequence]]:
+    def schedule(self, turn: MaskTurn) -> list[Span[Sequence]]:
+        """A sequence whose grammar has no mask ready sits the step out, and keeps its place."""
+        turn.share_among(each.cursor for each in self._running if each.cursor)
         spans: list[Span[Sequence]] = []
         budget, preemptions = self._max_batch_tokens, self.preemptions
         for sequence in list(self._running):
-            if budget > 0 and self._make_room(sequence):
+            if budget > 0 and self._make_room(sequence) and turn.has_mask(sequence.cursor):
                 spans.append(self._span(sequence, budget))
                 budget -= spans[-1].stop - spans[-1].start
         # After a preemption there is no room, and admitting anyone would only cause another.
         while budget > 0 and self.preemptions == preemptions and (admitted := self._admit()):
-            spans.append(self._span(admitted, budget))
-            budget -= spans[-1].stop - spans[-1].start
+            if turn.has_mask(admitted.cursor):
+                spans.append(self._span(admitted, budget))
+                budget -= spans[-1].stop - spans[-1].start
         self.spare_tokens = max(0, budget)
         return spans
 

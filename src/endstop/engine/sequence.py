@@ -1,6 +1,7 @@
 """One sample's state inside the engine."""
 
 import copy
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
@@ -10,6 +11,8 @@ from endstop.contract.errors import SamplingError
 from endstop.contract.sample import Sample
 from endstop.contract.stop_automaton import stop_automaton
 from endstop.contract.vocabulary import Vocabulary
+from endstop.engine.mask_turn import MaskTurn
+from endstop.grammar.cursor import GrammarCursor
 from endstop.sampling.row import Row
 
 if TYPE_CHECKING:
@@ -89,25 +92,20 @@ class Sequence(Tokens):
             return len(self.prompt_logprobs)
         return len(self.token_ids) - 1
 
-    def rows(self, draft: list[int]) -> list[Row]:
+    def rows(self, draft: list[int], turn: MaskTurn) -> list[Row]:
         """What the sampler needs for the next token, and for the one after each drafted token.
 
-        They stop early at a drafted token that could not be kept.
+        They stop early at a drafted token that could not be kept, or whose mask takes too long.
         """
-        rows, consumed = [self._row(self.output_token_ids)], 0
-        try:
+        rows = [self._row(self.output_token_ids, self.cursor)]
+        cursor = self.cursor.fork() if self.cursor and draft else None
+        with suppress(SamplingError):  # a dead end matters only if the sequence really gets there
             for token in draft:
                 if token in self.sample.ending_ids or token in rows[-1].banned:
                     break
-                if self.cursor and not self.cursor.try_consume(token):
+                if cursor and not (cursor.try_consume(token) and turn.has_mask(cursor)):
                     break
-                consumed += 1
-                rows.append(self._row(self.output_token_ids + draft[:consumed]))
-        except SamplingError:
-            pass  # a dead end matters only if the sequence really gets there
-        finally:
-            if self.cursor:
-                self.cursor.roll_back(consumed)
+                rows.append(self._row(self.output_token_ids + draft[: len(rows)], cursor))
         return rows
 
     def append(self, token: int) -> None:
@@ -128,7 +126,7 @@ class Sequence(Tokens):
         child.cursor = self.cursor and self.cursor.fork()
         return child
 
-    def _row(self, output: list[int]) -> Row:
+    def _row(self, output: list[int], cursor: GrammarCursor | None) -> Row:
         sample = self.sample
         return Row(
             params=sample.params,
@@ -137,5 +135,5 @@ class Sequence(Tokens):
             prompt_token_ids=sample.prompt_token_ids,
             output_token_ids=output,
             banned=sample.banned_after(output),
-            allowed=self.cursor.allowed(sample.may_stop(output)) if self.cursor else None,
+            allowed=cursor.allowed(sample.may_stop(output)) if cursor else None,
         )

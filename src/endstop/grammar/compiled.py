@@ -1,21 +1,25 @@
-"""Compiling a constraint, and following one sequence through it. The only user of XGrammar."""
+"""Compiling a constraint, and what a compiled one can say about an output."""
 
-import copy
 import json
 import re
-from collections.abc import Sequence
-
-import numpy as np
-import xgrammar
-from numpy.typing import NDArray
+from collections.abc import Callable, Sequence
 
 from endstop.contract.errors import SamplingError, SettingError
 from endstop.contract.sample import Sample
 from endstop.contract.vocabulary import Vocabulary
+from endstop.grammar import rules as r
+from endstop.grammar.automaton import Automaton
+from endstop.grammar.budget import CompileBudget
+from endstop.grammar.cursor import GrammarCursor, Turns
+from endstop.grammar.ebnf import portable_ebnf
 from endstop.grammar.json_schema import JsonSchema
+from endstop.grammar.macros import MacroMatcher, compile_macros
+from endstop.grammar.matcher import AutomatonMatcher, Matcher
+from endstop.grammar.network import Network
+from endstop.grammar.reader import read_ebnf, read_regex
+from endstop.grammar.strain import strains_engines
+from endstop.grammar.token_trie import TokenTrie
 
-# No text has this byte, so a token spelled with it is allowed only where it is named by id.
-_NOT_TEXT = b"\xff"
 _LOG_PREFIX = re.compile(r"^\[[\d:]+\] \S+:\d+: (Check failed: .*? is false: )?")
 
 
@@ -24,33 +28,24 @@ class Compiler:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        spellings = [
-            _NOT_TEXT if token in vocabulary.special_token_ids else data
-            for token, data in enumerate(vocabulary.token_bytes)
-        ]
-        # The stop set differs by request, so cursors apply it and XGrammar knows none.
-        tokens = xgrammar.TokenizerInfo(spellings, stop_token_ids=[])
-        self._compiler = xgrammar.GrammarCompiler(tokens, max_threads=1, cache_enabled=False)
+        self._trie = TokenTrie(vocabulary)
 
     def compile(self, setting: str, source: str) -> "Grammar":
         """`source` is the regex or the EBNF, or the JSON of a schema or of the choices."""
         try:
             schema = JsonSchema(source) if setting == "json_schema" else None
-            parsed = _parse(setting, schema.ebnf if schema else source)
-            compiled = self._compiler.compile_grammar(parsed)
-            return Grammar(compiled, str(parsed), self._vocabulary, schema)
+            return Grammar(setting, source, schema, self._vocabulary, self._trie)
         except (RuntimeError, ValueError, TypeError) as error:
             reason = _LOG_PREFIX.sub("", str(error)).strip()[:500]
             raise SettingError(f"{setting} cannot be compiled: {reason}") from None
 
 
-def _parse(setting: str, source: str) -> xgrammar.Grammar:
+def _read(setting: str, source: str, budget: CompileBudget) -> r.Rules:
     if setting == "regex":
-        return xgrammar.Grammar.from_regex(source)
+        return {"root": read_regex(source, budget)}
     if setting == "choice":
-        options = [json.dumps(option, ensure_ascii=False) for option in json.loads(source)]
-        source = "root ::= " + " | ".join(options)
-    return xgrammar.Grammar.from_ebnf(source)
+        return {"root": r.Choice([r.Text(option) for option in json.loads(source)])}
+    return read_ebnf(source, budget, by_hand=setting == "grammar")
 
 
 class Grammar:
@@ -58,23 +53,62 @@ class Grammar:
 
     def __init__(
         self,
-        compiled: xgrammar.CompiledGrammar,
-        ebnf: str,
-        vocabulary: Vocabulary,
+        setting: str,
+        source: str,
         schema: JsonSchema | None,
+        vocabulary: Vocabulary,
+        trie: TokenTrie,
     ) -> None:
-        self.ebnf = ebnf  # in XGrammar's normal form, for engines that compile it themselves
+        source, budget = schema.ebnf if schema else source, CompileBudget()
+        rules = _read(setting, source, budget)
+        has_macros = False
+        for each in (each for body in rules.values() for each in r.walk(body)):
+            budget.pause()
+            has_macros |= isinstance(each, r.Macro)
+            if isinstance(each, r.Tokens) and max(each.ids) >= vocabulary.vocab_size:
+                raise ValueError(f"token id {max(each.ids)} is not in the vocabulary.")
+        is_a_strain = strains_engines(rules, budget)
+
+        self.ebnf = portable_ebnf(rules, budget)  # for engines that compile grammars themselves
+        # One that does not travel is upheld by the client's check of each token.
+        self.travels = not (has_macros or is_a_strain)
         self.verdicts = schema.verdicts if schema else []  # whatever the backend
         self.unenforced_keywords = schema.unenforced_keywords if schema else []
-        self._schema = schema
-        self.size_bytes: int = compiled.memory_size_bytes
-        self._compiled = compiled
-        self._vocabulary = vocabulary
+        self._schema, self._vocabulary = schema, vocabulary
+        self._new_matcher: Callable[[], Matcher]
+        self._size: Callable[[], int]
+        if not has_macros:
+            automaton = Automaton(Network(rules, budget), trie)
+            self._new_matcher = lambda: AutomatonMatcher(automaton)
+            self._size = lambda: automaton.size_bytes
+        elif is_a_strain:
+            raise ValueError(
+                "it is too large or too ambiguous for XGrammar, which alone runs its macros. "
+                "Write them as plain rules."
+            )
+        else:
+            compiled = compile_macros(source, trie)
+            size: int = compiled.memory_size_bytes
+            self._new_matcher = lambda: MacroMatcher(compiled, vocabulary.vocab_size)
+            self._size = lambda: size
 
-    def cursor(self, sample: Sample) -> "GrammarCursor":
+    @property
+    def size_bytes(self) -> int:
+        """It grows as sequences reach new states."""
+        return self._size() + len(self.ebnf)
+
+    async def catch_up(self, token_ids: Sequence[int]) -> None:
+        """Go through an earlier output in turns, so that `cursor` then takes no time."""
+        matcher, turns = self._new_matcher(), Turns()
+        for token in token_ids[matcher.skip_known(token_ids) :]:
+            await turns.prepare(matcher, token)
+            if not matcher.accept_token(token):
+                return
+
+    def cursor(self, sample: Sample) -> GrammarCursor:
         """A cursor positioned after the sample's output so far."""
-        cursor = GrammarCursor(xgrammar.GrammarMatcher(self._compiled), self._vocabulary, sample)
-        for token in sample.output_token_ids:
+        cursor = GrammarCursor(self._new_matcher(), self._vocabulary, sample)
+        for token in sample.output_token_ids[cursor.matcher.skip_known(sample.output_token_ids) :]:
             cursor.consume(token)
         return cursor
 
@@ -84,60 +118,12 @@ class Grammar:
         while cut_bytes > 0:
             data = self._vocabulary.token_bytes[whole.pop()]
             rest, cut_bytes = data[: max(0, len(data) - cut_bytes)], cut_bytes - len(data)
-        matcher = xgrammar.GrammarMatcher(self._compiled)
-        accepted = all(map(matcher.accept_token, whole)) and matcher.accept_string(rest)
-        if not (accepted and matcher.is_completed()):
+        matcher = self._new_matcher()
+        try:
+            unread = whole[matcher.skip_known(whole) :]
+            if not (all(map(matcher.accept_token, unread)) and matcher.is_completed(rest)):
+                return False
+        except SamplingError:  # past the budget: the output is kept, and not called complete
             return False
         text = b"".join(self._vocabulary.token_bytes[token] for token in whole) + rest
         return self._schema is None or self._schema.validates(text)
-
-
-class GrammarCursor:
-    """One sequence's place in a grammar, under that sequence's own stop set."""
-
-    def __init__(
-        self, matcher: xgrammar.GrammarMatcher, vocabulary: Vocabulary, sample: Sample
-    ) -> None:
-        self._matcher = matcher
-        self._vocabulary = vocabulary
-        self._stop_set = sorted(sample.stop_set)
-        self._ending_ids = np.array(sorted(sample.ending_ids), dtype=np.int64)
-        self._bitmask = np.empty((1, -(-vocabulary.vocab_size // 32)), dtype=np.int32)
-
-    def allowed(self, may_stop: bool) -> NDArray[np.bool_]:
-        """The tokens that may come next: [vocabulary]. `may_stop` is false within `min_tokens`."""
-        self._matcher.fill_next_token_bitmask(self._bitmask)
-        bits = np.unpackbits(self._bitmask.view(np.uint8), bitorder="little")
-        allowed = bits[: self._vocabulary.vocab_size].view(np.bool_)
-        needed_as_text = self._ending_ids[allowed[self._ending_ids]]
-        allowed[self._ending_ids] = False
-        satisfied = self._matcher.is_completed()
-        if allowed.any():
-            allowed[self._stop_set] = satisfied and may_stop
-        elif satisfied and len(self._ending_ids):
-            allowed[self._ending_ids] = True
-        elif len(needed_as_text):
-            raise SamplingError(
-                f"The grammar can go on only with token id {', '.join(map(str, needed_as_text))}, "
-                "which is in the stop set. Change the grammar or stop_token_ids."
-            )
-        else:
-            raise SamplingError("The grammar allows no next token, not even a stop. Change it.")
-        return allowed
-
-    def fork(self) -> "GrammarCursor":
-        twin = copy.copy(self)
-        twin._matcher = self._matcher.fork()
-        return twin
-
-    def roll_back(self, count: int) -> None:
-        if count:
-            self._matcher.rollback(count)
-
-    def try_consume(self, token: int) -> bool:
-        """Move on by a token that is not a stop id, if the grammar allows it."""
-        return bool(self._vocabulary.token_bytes[token] and self._matcher.accept_token(token))
-
-    def consume(self, token: int) -> None:
-        if not self.try_consume(token):
-            raise SamplingError(f"The grammar does not allow token id {token} here.")

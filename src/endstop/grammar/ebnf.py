@@ -1,58 +1,113 @@
-"""Rewriting XGrammar's printed EBNF for engines that compile grammars themselves."""
+"""Writing EBNF for engines that compile grammars themselves."""
 
 import re
 from collections.abc import Iterable
+from itertools import count
 
-_LITERAL = r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]'
-_PARTS = re.compile(rf"{_LITERAL}|[A-Za-z_][\w.-]*|\{{[^}}]*\}}|\(=|\s+|.", re.DOTALL)
-_ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)")
-_LETTER_CODES = {"0": 0, "a": 7, "b": 8, "t": 9, "n": 10, "v": 11, "f": 12, "r": 13, "e": 27}
+from endstop.grammar import rules as r
+from endstop.grammar.budget import CompileBudget
+
+LITERAL = r'"(?:\\.|[^"\\\n\r])*+"|\[(?:\\.|[^\]\\\n\r])*+\]'
+NAME = r"[A-Za-z_.-][A-Za-z0-9_.-]*+"
+_PARTS = re.compile(rf"{LITERAL}|{NAME}|\{{[^}}]*\}}|\s+|.")
 _INNER_ROOT = "endstop-inner-root"
+_SIGNS = {(0, 1): "?", (0, None): "*", (1, None): "+", (1, 1): ""}
+
+
+def portable_ebnf(rules: r.Rules, budget: CompileBudget) -> str:
+    """The rules in the notation that every XGrammar from 0.1.27 on reads alike."""
+    fresh_names = (f"part{number}" for number in count() if f"part{number}" not in rules)
+    inner_root = next(fresh_names)  # older versions mistake a root inside a root for the end
+    pending = list(rules.items())[::-1]
+    is_recursive = False
+
+    def written(each: r.Expression) -> str:
+        nonlocal is_recursive
+        budget.pause()
+        match each:
+            case r.Text(text):  # a NUL would cut a string short
+                pieces = [
+                    '"' + _escaped(piece, r"[^ !#-\[\]-~]") + '"' for piece in text.split("\0")
+                ]
+                return pieces[0] if len(pieces) == 1 else "(" + r" [\u0000] ".join(pieces) + ")"
+            case r.Characters(ranges):
+                return _character_class(ranges)
+            case r.Tokens(ids):
+                return _token_macro(sorted(ids), excluded=False)
+            case r.Name(name):
+                is_recursive |= name == "root"
+                return inner_root if name == "root" else name
+            case r.Series(parts):
+                return f"({' '.join(map(written, parts))})"
+            case r.Choice(parts):
+                return f"({' | '.join(map(written, parts))})"
+            case r.Repeat(body, low, high):
+                if not isinstance(body, r.Name | r.Characters) and each.is_counted:
+                    # Older versions copy the body for each count, again at each level of nesting.
+                    pending.append((name := next(fresh_names), body))
+                    body = r.Name(name)
+                inner = f"({written(body)})" if isinstance(body, r.Repeat) else written(body)
+                return inner + _SIGNS.get((low, high), f"{{{low},{high or ''}}}")
+            case r.Macro(source, parts):
+                return written(parts[0]) if source[0] == "[" else source
+
+    lines = {}
+    while pending:
+        name, body = pending.pop()
+        lines[name] = written(body)
+    if is_recursive:
+        lines |= {"root": inner_root, inner_root: lines["root"]}
+    return "".join(f"{name} ::= {body}\n" for name, body in lines.items())
+
+
+def _character_class(ranges: r.Ranges) -> str:
+    """Older versions get a negated class wrong beyond ASCII, and some ranges that span blocks."""
+    others = r.complement(ranges)
+    negated = not ranges or (others and others[-1][1] < 0x80)
+    blocks = others if negated else [block for each in ranges for block in r.utf8_blocks(*each)]
+    ends = [[_escaped(chr(code), "[^0-9A-Za-z]") for code in sorted(set(each))] for each in blocks]
+    return f"[{'^' if negated else ''}{''.join(map('-'.join, ends))}]"
+
+
+def _escaped(text: str, unsafe: str) -> str:
+    r"""Never as `\x`, which in XGrammar takes in the hex digits that follow it."""
+
+    def escape(match: re.Match[str]) -> str:
+        code = ord(match[0])
+        return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
+
+    return re.sub(unsafe, escape, text)
+
+
+def _token_macro(token_ids: Iterable[int], excluded: bool) -> str:
+    return f"{'ExcludeToken' if excluded else 'Token'}({', '.join(map(str, token_ids))})"
 
 
 def names_tokens(ebnf: str) -> bool:
     """Whether the grammar uses a macro such as `Token(5)`, and so is about more than text."""
-    return bool(re.search(r"\w\(", re.sub(_LITERAL, "", ebnf)))
+    macro = r"(?<![\w.-])(Token|ExcludeToken|TokenTagDispatch)\("
+    return "Token" in ebnf and bool(re.search(macro, re.sub(LITERAL, " ", ebnf)))
 
 
 def one_token_of(token_ids: Iterable[int], or_nothing: bool, exclude: bool = False) -> str:
     """A grammar for one of these tokens, or one of the others. Nothing lets the engine end."""
-    listed = f"{'ExcludeToken' if exclude else 'Token'}({', '.join(map(str, token_ids))})"
+    listed = _token_macro(token_ids, exclude)
     return f'root ::= "" | {listed}' if or_nothing else f"root ::= {listed}"
 
 
 def with_endings(ebnf: str, ending_ids: Iterable[int]) -> str:
     """Let a satisfied grammar take these ids, for an engine whose grammars know only its EOS."""
-    parts = [_INNER_ROOT if part == "root" else part for part in _PARTS.findall(ebnf)]
     endings = "".join(f" | Token({token})" for token in sorted(ending_ids))
-    return f'root ::= {_INNER_ROOT} (""{endings})\n' + "".join(_without_lookaheads(parts))
+    # `portable_ebnf` puts root first, and never refers to it.
+    return f'root ::= {_INNER_ROOT} (""{endings})\n{_INNER_ROOT}{ebnf.removeprefix("root")}'
 
 
 def as_gbnf(ebnf: str, ending_ids: Iterable[int]) -> str:
     """The same in llama.cpp's notation. The grammar must not name tokens."""
     rule_names = {"root": _INNER_ROOT}
-    parts = []
-    for part in _without_lookaheads(_PARTS.findall(ebnf)):
-        if part[0] in '"[':
-            part = _ESCAPE.sub(_numeric_escape, part)
-        elif part[0] == "{":
-            part = part.replace(" ", "").replace("-1", "")
-        elif part[0].isalpha() or part[0] == "_":
-            part = rule_names.setdefault(part, f"r{len(rule_names)}")
-        parts.append(part)
+    parts = [
+        rule_names.setdefault(part, f"r{len(rule_names)}") if re.match(NAME, part) else part
+        for part in _PARTS.findall(ebnf)
+    ]
     endings = "".join(f" | <[{token}]>" for token in sorted(ending_ids))
     return f'root ::= {_INNER_ROOT} (""{endings})\n' + "".join(parts)
-
-
-def _without_lookaheads(parts: list[str]) -> Iterable[str]:
-    """A lookahead is a hint that runs to the end of its line. Any compiler works it out again."""
-    skipping = False
-    for part in parts:
-        skipping = part == "(=" or (skipping and not (part.isspace() and "\n" in part))
-        if not skipping:
-            yield part
-
-
-def _numeric_escape(match: re.Match[str]) -> str:
-    escape = match[1]
-    return match[0] if len(escape) > 1 else f"\\x{_LETTER_CODES.get(escape, ord(escape)):02x}"

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from endstop.backends.protocol import Job
 from endstop.contract.errors import ALL_BANNED, SamplingError
+from endstop.grammar.cursor import Turns
 
 
 class Bans:
@@ -31,6 +32,21 @@ class Bans:
                 self.output.append(token)
         self.rejected[:] = rejected if len(self.output) > before else self.rejected + rejected
         return len(self.output) - before
+
+    async def take_in_turns(self, token_ids: list[int]) -> int:
+        """`take`, while the event loop's other tasks run. `allowed` is then quick too."""
+        if self._cursor is None:
+            return self.take(token_ids)
+        matcher, turns = self._cursor.matcher, Turns()
+        for kept, token in enumerate(token_ids):
+            if token in self._sample.ending_ids:
+                await turns.prepare(matcher, None)
+            elif 0 <= token < self._vocab_size:
+                await turns.prepare(matcher, token)
+            if not self.take([token]):
+                await turns.prepare(matcher, None)
+                return kept
+        return len(token_ids)
 
     def allowed(self) -> NDArray[np.bool_]:
         """The tokens that may come next: [vocabulary]."""

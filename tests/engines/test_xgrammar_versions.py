@@ -1,0 +1,121 @@
+"""The XGrammars that engines pin: what they make of our EBNF, and Endstop on top of each."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+
+import jsonschema
+import pytest
+
+from endstop.grammar.compiled import Compiler
+from testbed.install import install
+from tests.engines import older_xgrammar
+from tests.grammar.random_grammars import TEXTS, random_grammar
+from tests.support.models import TOOL
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "id": {"type": "string", "pattern": r"^[A-Z]{2}-\d+\S?$"},
+        "tags": {"type": "array", "items": {"type": "string", "minLength": 2}},
+        "é": {"enum": ["éa", None]},
+    },
+    "required": ["id"],
+}
+VALUES = [{"id": "AB-1["}, {"id": "AB-"}, {"id": "AB-12", "tags": ["ab", "界界界"], "é": "éa"}]
+VALUES += [{"id": "AB-1", "tags": ["a"]}, {"id": "AB-1\u2003"}]
+EDGES = [0, 0x20, 0x5B, 0x5E, 0x7F, 0x80, 0xA0, 0xE9, 0x7FF, 0x800, 0x1680, 0x2003, 0x2FFF, 0x3000]
+EDGES += [0x4DFF, 0x4E00, 0x9FA5, 0x9FA6, 0xFEFF, 0xFFFF, 0x10000, 0x1F9A9, 0x1FA00, 0x10FFFF]
+CLASSES = [
+    r"\s",
+    r"\S",
+    r"[\S]",
+    r"\W",
+    ".",
+    "[^é]",
+    "[^a]",
+    "[一-龥]",
+    "[é-🦩]",
+    r"[\]\-^]",
+    r"\x00",
+]
+CASES = [
+    ("json_schema", json.dumps(SCHEMA), [json.dumps(each, ensure_ascii=False) for each in VALUES]),
+    ("choice", json.dumps(["éa", "a\0b", '"\\', ""]), ["éa", "a\0b", '"\\', "", "a", "ab"]),
+    ("grammar", 'root ::= "(" root ")" | "a"', ["a", "(a", "(a)", "((a)", "((a))"]),
+    *[("regex", each, list(map(chr, EDGES))) for each in CLASSES],
+    *[
+        (
+            "regex",
+            f"{body}{bounds}c?",
+            [unit * count for count in (0, 1, 15, 16, 17, 129, 130, 131)],
+        )
+        for body, unit in [("a", "a"), ("(ab?)", "ab"), ("(a?)", "a")]
+        for bounds in ("{0}", "{16}", "{16,}", "{0,130}", "{17,130}", "{130,}")
+    ],
+]
+REQUESTS = [
+    {"regex": r"(\w+\s?){1,200}", "seed": 0, "n": 2},
+    {"regex": r"\s{4}\S{4}[\S]((((a{1,15}){1,15}){1,15}){1,15}){1,15}", "seed": 0, "n": 2},
+    {"regex": "[a-c]{3}", "beam_width": 2, "n": 2},
+    {"choice": ["yes", "no"], "seed": 0},
+    {"grammar": f'root ::= "a" Token({TOOL}) Regex("[0-9]")', "seed": 0},
+]
+A_SCHEMA = {"json_schema": {"type": "array", "items": {"enum": [1]}, "maxItems": 1}, "seed": 0}
+A_SCHEMA["logit_bias"] = dict.fromkeys(b" \n\r\t", -100)
+A_MACRO = {"grammar": 'root ::= TagDispatch(("a", x))\nx ::= "b"', "seed": 0}
+
+
+@pytest.fixture(scope="module")
+def expected(byte_checkpoint):
+    """Each case's EBNF, its texts, and those that it should match."""
+    generator, compiler = random.Random(1), Compiler(byte_checkpoint)
+    cases = CASES + [("grammar", random_grammar(generator)[0], TEXTS[:40]) for _ in range(30)]
+    compiled = [(compiler.compile(setting, source), texts) for setting, source, texts in cases]
+    return [
+        (grammar.ebnf, texts, [t for t in texts if grammar.is_satisfied_by(t.encode(), 0)])
+        for grammar, texts in compiled
+        if grammar.travels
+    ]
+
+
+@pytest.fixture(scope="module", params=["0.1.27", "0.1.32", "0.2.0", "0.2.3"])
+def found(request, expected, tiny_folder, tmp_path_factory):
+    job = tmp_path_factory.mktemp("xgrammar") / "job.json"
+    requests, grammars = [*REQUESTS, A_SCHEMA, A_MACRO], [each[:2] for each in expected]
+    job.write_text(
+        json.dumps({"model": str(tiny_folder), "grammars": grammars, "requests": requests})
+    )
+    home = install(f"xgrammar-{request.param}")
+    path = os.pathsep.join(filter(None, [str(home), os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, older_xgrammar.__file__, job]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()[-3000:]
+    result = json.loads(done.stdout.splitlines()[-1])
+    assert result["file"].startswith(str(home))
+    return result | {"version": request.param}
+
+
+def test_the_installed_xgrammar_reads_our_ebnf_as_we_do(expected):
+    assert len(expected) > len(CASES) + 20
+    for ebnf, texts, matched in expected:
+        assert older_xgrammar.matched(ebnf, texts) == matched, ebnf
+
+
+def test_an_older_xgrammar_reads_our_ebnf_as_we_do(expected, found):
+    pairs = zip(expected, found["matched"], strict=True)
+    assert [(ebnf, ours, theirs) for (ebnf, _, ours), theirs in pairs if ours != theirs] == []
+
+
+def test_endstop_gives_the_same_tokens_on_an_older_xgrammar(found, tiny):
+    *plain, [(tokens, is_complete)], macro = found["generated"]
+    assert plain == [older_xgrammar.generated(tiny, settings) for settings in REQUESTS]
+    assert not any(isinstance(each, str) for each in plain)
+    jsonschema.validate(json.loads(bytes(tokens[:-1])), A_SCHEMA["json_schema"])
+    assert is_complete
+    if found["version"].startswith("0.1."):
+        assert "XGrammar 0.1.33 or later" in macro
+    else:
+        assert macro == older_xgrammar.generated(tiny, A_MACRO)
