@@ -43,7 +43,9 @@ def test_a_replica_killed_in_mid_stream_costs_nothing(replicas):
     whole = llm.generate(requests)
     fakes[0].pause = fakes[1].pause = 0.01
     stream = llm.stream(requests)
-    deltas = [next(stream) for _ in range(60)]
+    deltas = []
+    while len({delta.request_index for delta in deltas}) < len(requests):
+        deltas.append(next(stream))
     fakes[0].kill()
     deltas += stream
     done = sorted(

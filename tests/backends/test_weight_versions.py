@@ -2,34 +2,36 @@ import pytest
 
 from endstop import LLM, Request
 from tests.engines.behaviours import script
-from tests.support.fake_vllm import FakeVllm, serving
+from tests.support.fake_vllm import FakeVllm, serving, step_of
 
 CUT_OFF = Request(script("ab!"), max_tokens=1000, min_tokens=1, stop="!")
 
 
 @pytest.fixture
 def served(probe_checkpoint):
-    with serving(FakeVllm()) as fake, LLM(probe_checkpoint, "vllm", fake.url) as llm:
+    options = {"engine_logprobs_mode": "raw"}
+    with serving(FakeVllm()) as fake, LLM(probe_checkpoint, "vllm", fake.url, **options) as llm:
         fake.pause = 0.005
         yield fake, llm
 
 
 def test_a_request_that_is_cut_off_gets_a_version_only_where_it_is_known(served):
-    fake, llm = served
+    _, llm = served
     assert llm.generate(CUT_OFF)[0].weight_versions == []
     llm.update_weights("folder", "one")
     assert llm.generate(CUT_OFF)[0].weight_versions == [{"version": "one", "start": 0, "end": 3}]
 
-    stream = llm.stream(script("a"), max_tokens=1000)
+    stream = llm.stream(script("a"), max_tokens=1000, logprobs=0)
     next(stream)
-    llm.update_weights("folder", "two")
-    made = fake.tokens_at_update - fake.tokens_at_request
-    for _ in range(made + 1):
-        next(stream)
+    llm.update_weights("w2", "two")
+    while step_of(next(stream).logprobs[-1]) != 2:
+        pass
     [spanning] = stream.close()
-    [known] = spanning.weight_versions
-    assert known["version"] == "one"
-    assert 0 < known["end"] <= made < len(spanning.token_ids)
+    change, end = list(map(step_of, spanning.logprobs)).index(2), len(spanning.token_ids)
+    assert spanning.weight_versions == [
+        {"version": "one", "start": 0, "end": change},
+        {"version": "two", "start": change, "end": end},
+    ]
 
 
 def test_the_version_is_no_longer_assumed_once_someone_else_has_updated(served):

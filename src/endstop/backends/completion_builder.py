@@ -5,7 +5,7 @@ from typing import Any
 
 from endstop.backends.protocol import Job
 from endstop.contract.completion import Completion, Delta, TopLogprobs
-from endstop.contract.errors import EngineError, PromptError
+from endstop.contract.errors import EngineError, PromptError, engine_fault
 from endstop.contract.sample import Chunk, Sample
 from endstop.contract.stop_matcher import StopMatcher
 from endstop.contract.support import Verdict
@@ -55,8 +55,7 @@ class CompletionBuilder:
             text = self.matcher.feed(chunk.token_ids)
         except PromptError as error:
             raise EngineError(f"{error} Is the engine serving another model?") from None
-        if params.logprobs is not None:
-            self._check_logprobs(chunk)
+        check_logprobs(chunk, params.logprobs)
         if self.matcher.finish_reason:
             chunk = chunk.head(len(self.matcher.token_ids) - before)
         self._columns.extend(chunk)
@@ -112,10 +111,14 @@ class CompletionBuilder:
             approximate=self._approximate[:],
         )
 
-    def _check_logprobs(self, chunk: Chunk) -> None:
-        count, given = len(chunk.token_ids), len(chunk.logprobs or ())
-        advice = "Check that the engine has logprobs turned on."
-        if given != count:
-            raise EngineError(f"The engine gave {given} logprobs for {count} ids. {advice}")
-        if self.sample.params.logprobs and len(chunk.top_logprobs or ()) != count:
-            raise EngineError(f"The engine did not give top logprobs for each token. {advice}")
+
+def check_logprobs(chunk: Chunk, top_count: int | None) -> None:
+    """`top_count` is the request's `logprobs`."""
+    if top_count is None:
+        return
+    count, given = len(chunk.token_ids), len(chunk.logprobs or ())
+    advice = "Check that the engine has logprobs turned on."
+    if given != count:
+        raise engine_fault(f"The engine gave {given} logprobs for {count} ids. {advice}")
+    if top_count and len(chunk.top_logprobs or ()) != count:
+        raise engine_fault(f"The engine did not give top logprobs for each token. {advice}")

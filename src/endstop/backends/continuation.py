@@ -8,13 +8,19 @@ lost. A *lease* is a sample's turn on one engine, and lasts until that engine fa
 import asyncio
 import logging
 import random
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from dataclasses import dataclass, replace
 
 from endstop.backends.protocol import Backend, Job
-from endstop.contract.errors import EngineError, EngineUnavailableError
+from endstop.contract.errors import (
+    EngineError,
+    EnginePausedError,
+    EngineUnavailableError,
+    engine_fault,
+)
 from endstop.contract.layers import is_neutral
 from endstop.contract.params import FIRST_RELEASE_SETTINGS
 from endstop.contract.sample import Chunk
@@ -23,24 +29,53 @@ from endstop.contract.support import Verdict, unsupported
 
 _log = logging.getLogger("endstop")
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30.0
+_PAUSED_POLL_SECONDS = 0.5
 _MOST_REDRAWS = 64
 
 
 @dataclass(frozen=True)
 class Retries:
-    """How many failures in a row a backend is allowed, and the back-off between them."""
+    """How long a backend may go on failing."""
 
-    max_retries: int
+    max_retries: int  # failures in a row
+    timeout: float  # the seconds for which a paused engine is waited for
     spare_replicas: int = 0  # each is tried at once, before any back-off
 
-    async def wait_or_raise(self, error: EngineUnavailableError, failures: int) -> None:
-        retries = failures - self.spare_replicas
-        if retries > self.max_retries:
-            raise error
-        pause = _FIRST_PAUSE_SECONDS * 2 ** min(retries - 1, 10) * random.uniform(0.5, 1)
-        pause = min(_LONGEST_PAUSE_SECONDS, max(pause, error.retry_after)) if retries > 0 else 0
-        _log.info("Trying again in %.1f s after: %s", pause, error)
+
+class BackOff:
+    """One run of failures, from the first to the next success."""
+
+    def __init__(self, retries: Retries) -> None:
+        self._retries = retries
+        self._failures = self._times_paused = 0
+        self._paused_since: float | None = None
+
+    async def wait_or_raise(self, error: EngineUnavailableError) -> None:
+        if isinstance(error, EnginePausedError):
+            self._failures, self._times_paused = 0, self._times_paused + 1
+            pause = min(self._pause(self._times_paused), _PAUSED_POLL_SECONDS, self._left(error))
+        else:
+            self._failures += 1
+            if self._failures > self._retries.spare_replicas + self._retries.max_retries:
+                raise error
+            pause = self._pause(self._failures, error.retry_after)
+            _log.info("Trying again in %.1f s after: %s", pause, error)
         await asyncio.sleep(pause)
+
+    def _pause(self, failures: int, at_least: float = 0) -> float:
+        retries = failures - self._retries.spare_replicas
+        pause = _FIRST_PAUSE_SECONDS * 2.0 ** min(retries - 1, 10) * random.uniform(0.5, 1)
+        return min(_LONGEST_PAUSE_SECONDS, max(pause, at_least)) if retries > 0 else 0
+
+    def _left(self, error: EnginePausedError) -> float:
+        """The seconds for which the paused engine is still waited for."""
+        self._paused_since = self._paused_since or time.monotonic()
+        timeout = self._retries.timeout
+        if (left := self._paused_since + timeout - time.monotonic()) <= 0:
+            raise EngineUnavailableError(
+                f"The engine stayed paused for {timeout:g} s. Resume it, or raise timeout. {error}"
+            )
+        return left
 
 
 class Lease:
@@ -93,14 +128,16 @@ async def continuation(backend: Backend, job: Job) -> AsyncGenerator[Chunk, None
     seed = own_seed = sample.params.seed
     # Most engines restart their noise with each request, so each leg needs a seed of its own.
     derives_seeds = sample.params.temperature > 0 and not backend.replays_seeds
-    interrupted, failures = bool(output), 0
+    interrupted, back_off = bool(output), None
     while True:
         if interrupted and derives_seeds and own_seed is not None:
             seed = resume_seed(own_seed, len(output))
         start = leg_start = len(output)
         rest = replace(sample, output_token_ids=tuple(output)).with_settings(seed=seed)
+        # A seed that still replays must meet the same legs as it would with no failure.
+        strict = job.strict or (seed is not None and seed == own_seed)
         try:
-            async with lease_from(backend, replace(job, sample=rest)) as lease:
+            async with lease_from(backend, replace(job, sample=rest, strict=strict)) as lease:
                 yield Chunk([], verdicts=await lease.review(), reseeded=seed != own_seed)
                 while True:
                     leg_start, redraws, leg_seed = len(output), len(lease.rejected), seed
@@ -111,25 +148,26 @@ async def continuation(backend: Backend, job: Job) -> AsyncGenerator[Chunk, None
                         async for chunk in chunks:
                             output += chunk.token_ids
                             yield chunk
-                    failures = 0
                     if len(lease.rejected) > _MOST_REDRAWS:
                         raise EngineError(
                             f"{backend.name} keeps giving banned tokens, such as "
                             f"{lease.rejected[-1]}. Loosen the constraint, or use another backend."
                         )
                     is_stuck = (leg_start, redraws) == (len(output), len(lease.rejected))
+                    back_off = back_off if is_stuck else None
                     if is_stuck or not lease.plans_legs:
                         break
+                if not (interrupted := len(output) > start):
+                    raise engine_fault(
+                        f"{backend.name} ended a request without giving a token. Check its log, "
+                        "and that max_model_len is not above its context length."
+                    )
         except EngineUnavailableError as error:
             if not isinstance(backend, LeasingBackend):
                 raise
             # A failure before a leg's first token loses nothing, so the seed still replays.
-            interrupted = len(output) > leg_start
-            failures = 0 if interrupted else failures + 1
-            await backend.retries.wait_or_raise(error, failures)
-            continue
-        if not (interrupted := len(output) > start):
-            raise EngineError(
-                f"{backend.name} ended a request without giving a token. Check its log, and that "
-                "max_model_len is not above its context length."
-            )
+            if interrupted := len(output) > leg_start:
+                back_off = None
+            else:
+                back_off = back_off or BackOff(backend.retries)
+                await back_off.wait_or_raise(error)

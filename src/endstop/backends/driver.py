@@ -35,7 +35,7 @@ class Driver:
             with as_engine_errors(self._backend.name):
                 if not is_aborted():
                     grammar = await self._grammars.get(builder.sample.params)
-                    job = Job(builder.remainder(), grammar, streamed=sink is not None)
+                    job = Job(builder.remainder(), grammar, sink is not None, self._strict)
                     if not builder.matcher.finish_reason:  # a resumed sample may be at its end
                         await self._generate(job, builder, sink)
         except asyncio.CancelledError:

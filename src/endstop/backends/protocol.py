@@ -33,6 +33,7 @@ class Job:
     sample: Sample
     grammar: "Grammar | None" = None
     streamed: bool = False  # whether someone is waiting for each token
+    strict: bool = False  # whether to emulate exactly even at the cost of a request for each token
 
 
 Weights = Path | Mapping[str, Any]  # a folder, or tensors by name

@@ -32,7 +32,8 @@ def open_backend(name: str, opening: Opening) -> Backend:
     urls = [url.strip() for url in (opening.url or "").split(",") if url.strip()]
     if len(urls) < 2:
         return open_one(replace(opening, url=urls[0]) if urls else opening)
-    given = {"max_retries": opening.options.get("max_retries")}
+    given = {option: opening.options.get(option) for option in ("max_retries", "timeout")}
     options = opening.options | {"max_retries": 0}
     replicas = [open_one(replace(opening, url=url, options=options)) for url in urls]
-    return Pool(replicas, parse_options(CommonOptions, name, given).max_retries)
+    common = parse_options(CommonOptions, name, given)
+    return Pool(replicas, common.max_retries, common.timeout)

@@ -49,12 +49,29 @@ class EngineError(EndstopError):
     """The engine failed or refused a request. The message holds the engine's own."""
 
     status: int | None = None  # the HTTP status; None if the server gave no answer
+    is_engines_fault = False  # and not the request's, so another replica may serve it
+
+
+def engine_fault(message: str) -> EngineError:
+    """For an engine that gives rubbish, or has the wrong model or weights."""
+    error = EngineError(message)
+    error.is_engines_fault = True
+    return error
 
 
 class EngineUnavailableError(EngineError):
     """The engine is unreachable, overloaded or failing. Asking again later may work."""
 
     retry_after: float = 0  # seconds, if the server said
+
+    @property
+    def is_lost(self) -> bool:
+        """Any other status means that it is up: it is busy, or the request may be at fault."""
+        return self.status in (None, 502, 503, 504) and not isinstance(self, EnginePausedError)
+
+
+class EnginePausedError(EngineUnavailableError):
+    """The engine takes no requests until its owner resumes it."""
 
 
 @contextmanager

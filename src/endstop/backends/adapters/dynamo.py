@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from endstop.backends.adapters import sglang, vllm
+from endstop.backends.adapters.sglang.dialects import REPETITION_PENALTY, TOP_K_WITH_TOP_P
 from endstop.backends.outside import dialect as d
 from endstop.backends.outside.adapter import Adapter, Fields, RawApi
 from endstop.backends.outside.connection import with_extra
@@ -20,7 +21,7 @@ DIALECT = d.Dialect(
         # Dynamo's min_tokens may pass over a stop token and leave it in the ids.
         "min_tokens": d.emulated("a stop token that comes too early is drawn again"),
         "repetition_penalty": replace(
-            sglang.REPETITION_PENALTY, note="an SGLang worker counts the output but not the prompt"
+            REPETITION_PENALTY, note="an SGLang worker counts the output but not the prompt"
         ),
         "presence_penalty": d.native("presence_penalty", -2, 2),
         "frequency_penalty": d.native("frequency_penalty", -2, 2),
@@ -30,14 +31,14 @@ DIALECT = d.Dialect(
         **d.constraints(d.emulated("with a rule added for each stop id", "guided_grammar")),
     },
     quirks=(
-        replace(
-            sglang.TOP_K_WITH_TOP_P, reason="an SGLang worker measures top_p before top_k's cut"
-        ),
+        replace(TOP_K_WITH_TOP_P, reason="an SGLang worker measures top_p before top_k's cut"),
         replace(
             vllm.MIN_P_WITH_TOP_P, reason="a vLLM worker applies min_p before top_p, not after"
         ),
     ),
+    untested=frozenset({"seed", "min_p", "grammar"}),
     top_k_off=-1,
+    needs_seed=True,  # a deterministic SGLang worker gives every unseeded request the same one
     max_stop_ids=32,
     ignore_eos_drops_stops=True,
     grammar_text=with_endings,
@@ -57,6 +58,7 @@ class Server(ServerConnection):
 
     async def start(self) -> None:
         self.context_length = (await self.find_model()).get("context_window")
+        self.dialect = DIALECT
 
     async def tokenize(self, text: str) -> list[int] | None:
         body: Fields = {"model": self.model_name, "prompt": text, "max_tokens": 1}

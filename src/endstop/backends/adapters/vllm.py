@@ -1,9 +1,10 @@
 """vLLM: `AsyncLLM` in process, and `vllm serve` by its token route or by /v1/completions."""
 
 import asyncio
+import re
 import uuid
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -12,8 +13,15 @@ from endstop.backends.outside.adapter import Adapter, RawApi
 from endstop.backends.outside.connection import from_logprob_maps, likeliest, with_extra
 from endstop.backends.outside.in_process import InProcessConnection
 from endstop.backends.outside.server_connection import Reading, ServerConnection, token_id_in
+from endstop.backends.outside.versions import parse_version
 from endstop.backends.protocol import Opening
-from endstop.contract.errors import EngineError, RefusedError, SettingError
+from endstop.contract.errors import (
+    EngineError,
+    EnginePausedError,
+    EngineUnavailableError,
+    RefusedError,
+    SettingError,
+)
 from endstop.contract.limits import MAX_LOGPROBS
 from endstop.contract.sample import Chunk
 from endstop.contract.support import Support, Verdict
@@ -54,6 +62,7 @@ DIALECT = d.Dialect(
     # Its limit is 128, counted again after it adds the checkpoint's EOS ids. Passing it only then
     # ends the engine's input thread, and every later request hangs.
     max_stop_ids=112,
+    max_bias_ids=1024,
     bans_stop_set=True,
     bans_stop_set_under_grammar=True,
     # It compiles EBNF against a vocabulary without special tokens, so none can be named.
@@ -78,6 +87,9 @@ _ENDSTOP_SERVER = DIALECT.changed(
 # What turns off the values of its config that `Dialect.spell` would leave out.
 _CONFIG_OFF = {"n": 1, "beam_width": 1, "logit_bias": {}, "bad_words": [], "structured_outputs": {}}
 TOKEN_ROUTE, COMPLETIONS_ROUTE = "/inference/v1/generate", "/v1/completions"
+# The oldest releases whose token route is known to stream, and to give all the top logprobs.
+_STREAMS_FROM, _WHOLE_TOP_LOGPROBS_FROM = (0, 25), (0, 35)
+_PROCESS_START = re.compile(r"^process_start_time_seconds\S* (\S+)$", re.MULTILINE)
 
 
 def _sampling_params(dialect: d.Dialect, leg: d.Leg) -> dict[str, Any]:
@@ -106,51 +118,106 @@ class Server(ServerConnection):
     route, other_routes = TOKEN_ROUTE, (COMPLETIONS_ROUTE,)
     loads_weights = True
 
+    _cuts_top_logprobs = False  # its token route lists the sampled token in place of the last
+    _most_logprobs: int | None = None  # once it has refused more
+
     async def start(self) -> None:
         card = await self.find_model()
-        self.context_length = card.get("max_model_len")
+        self.context_length, self.first_folder = card.get("max_model_len"), card.get("root")
         if card.get("owned_by") == "endstop":
-            self.dialect = _ENDSTOP_SERVER
+            self.dialect, self.route, self._cuts_top_logprobs = _ENDSTOP_SERVER, TOKEN_ROUTE, False
             return
+        version = parse_version((await self.info("/version")).get("version"))
+        # Every vLLM starts its noise from the same seed, and a router spreads a group over them.
+        dialect = DIALECT.changed(needs_seed=await self.router_workers() is not None)
+        route = TOKEN_ROUTE
         # This stop string is refused just where there is no tokenizer.
         trial = {"token_ids": [0], "sampling_params": {"max_tokens": 1, "stop": ["."]}}
         try:
             if await self.http.optional(TOKEN_ROUTE, trial | {"model": self.model_name}) is None:
-                self.route = COMPLETIONS_ROUTE
+                route = COMPLETIONS_ROUTE
+        except EnginePausedError:
+            pass  # the request was valid
         except EngineError as error:
             if error.status != 400:
                 raise
-            self.dialect = DIALECT.changed(_NEED_A_TOKENIZER, max_stop_strings=0)
+            dialect = dialect.changed(_NEED_A_TOKENIZER, max_stop_strings=0)
+        self.dialect, self._most_logprobs = dialect, None
+        self.route = COMPLETIONS_ROUTE if () < version < _STREAMS_FROM else route
+        self._cuts_top_logprobs = version < _WHOLE_TOP_LOGPROBS_FROM
 
     async def tokenize(self, text: str) -> list[int] | None:
         return await self.tokenize_by_route(text) if self.dialect.has("stop") else None
 
-    async def weight_version(self) -> str | None:
-        return (await self.http.optional("/weight_info") or {}).get("weight_version")
+    async def boot_id(self) -> str | None:
+        with suppress(EngineError):
+            if started := _PROCESS_START.search(await self.http.text("/metrics")):
+                return None if self.is_routed else started[1]
+        return None
 
-    async def load_weights(self, folder: str, version: str) -> None:
+    async def weight_version(self) -> str | None:
+        version = (await self.info("/weight_info")).get("weight_version")
+        return None if version is None else str(version)
+
+    async def pause(self) -> None:
         if self.dialect is _ENDSTOP_SERVER:
             raise RefusedError("endstop serve has no route for weights. Start it on the new ones.")
-        reload = {"method": "reload_weights", "kwargs": {"weights_path": folder}}
+        await self.prepare_update(router_forwards=True)
         if await self.http.optional("/is_paused") is None:
             raise EngineError("To update its weights, start vLLM with VLLM_SERVER_DEV_MODE=1.")
         await self.http.json("/pause?mode=keep", {})
-        try:
-            await self.http.json("/collective_rpc", reload)
-            await self.http.json("/reset_prefix_cache?reset_running_requests=true", {})
-            await self.http.optional("/update_weight_version", {"new_version": version})
-        finally:
-            await self.http.json("/resume", {})
+
+    async def load_weights(self, folder: str, version: str) -> None:
+        reload = {"method": "reload_weights", "kwargs": {"weights_path": folder}}
+        await self.http.json("/collective_rpc", reload)
+        await self.http.json("/reset_prefix_cache?reset_running_requests=true", {})
+        await self.http.optional("/update_weight_version", {"new_version": version})
+
+    async def resume(self) -> None:
+        await self.http.json("/resume", {})
 
     def payload(self, leg: d.Leg) -> dict[str, Any]:
+        return self._payload(self.route, leg)
+
+    def _payload(self, route: str, leg: d.Leg) -> dict[str, Any]:
         fields = _sampling_params(self.dialect, leg)
         request = {"model": self.model_name, "stream": leg.streamed, **leg.salt_field()}
-        if self.route == TOKEN_ROUTE:
+        if route == TOKEN_ROUTE:
+            if self._cuts_top_logprobs and leg.params.logprobs:
+                fields["logprobs"] += 1
             fields = with_extra(fields, leg, self.dialect)
             return request | {"token_ids": leg.prompt_token_ids, "sampling_params": fields}
         by_id = {"return_token_ids": True, "return_tokens_as_token_ids": True}
         fields |= request | by_id | {"prompt": leg.prompt_token_ids, "return_weight_versions": True}
         return with_extra(fields, leg, self.dialect)
+
+    def run(self, leg: d.Leg) -> AsyncGenerator[Chunk, None]:
+        asks_for_one_more = self.route == TOKEN_ROUTE and self._cuts_top_logprobs
+        if asks_for_one_more and leg.params.logprobs:
+            return self._run_for_top_logprobs(leg, leg.params.logprobs)
+        return super().run(leg)
+
+    async def _run_for_top_logprobs(self, leg: d.Leg, count: int) -> AsyncGenerator[Chunk, None]:
+        """Where one more is past its --max-logprobs, the other route gives them whole."""
+        for route in (TOKEN_ROUTE, COMPLETIONS_ROUTE)[count == self._most_logprobs :]:
+            try:
+                async with aclosing(self.send(route, self._payload(route, leg), leg)) as chunks:
+                    async for chunk in chunks:
+                        yield chunk
+                return
+            except EngineError as error:
+                if route == COMPLETIONS_ROUTE and error.status == 404:
+                    raise RefusedError(
+                        f"The vllm backend refuses logprobs: this server gives only {count - 1} "
+                        "of them exactly. Ask for fewer, or raise its --max-logprobs."
+                    ) from None
+                is_past_limit = error.status == 400 and "logprobs" in str(error)
+                if route == COMPLETIONS_ROUTE or not is_past_limit:
+                    raise
+                self._most_logprobs = count
+
+    def read_done(self, reading: Reading) -> None:
+        reading.finish("abort")  # 0.25 drops each event without a token, as an abort's is
 
     def read(self, event: Any, reading: Reading) -> None:
         chunk, top_count = reading.chunk, reading.top_count
@@ -213,7 +280,7 @@ class InProcess(InProcessConnection):
         if not hasattr(self.engine, "output_handler"):
             raise SettingError("engine should be a vLLM AsyncLLM; its blocking LLM cannot stream.")
         config = self.engine.model_config
-        self.context_length = config.max_model_len
+        self.context_length, self.first_folder = config.max_model_len, config.model
         if config.logprobs_mode.endswith("_logprobs"):
             self.logprobs_mode = config.logprobs_mode.removesuffix("_logprobs")
         self.dialect = _with_max_logprobs(DIALECT, config.max_logprobs)
@@ -222,18 +289,20 @@ class InProcess(InProcessConnection):
         else:
             self.tokenizer = getattr(self.engine, "tokenizer", None)
 
+    async def pause(self) -> None:
+        await self.on_engine_loop(self.engine.pause_generation(mode="keep"))
+
     async def load_weights(self, folder: str, version: str) -> None:
         async def load(engine: Any) -> None:
-            await engine.pause_generation(mode="keep")
-            try:
-                await engine.collective_rpc("reload_weights", kwargs={"weights_path": folder})
-                await engine.reset_prefix_cache(reset_running_requests=True)
-                if hasattr(engine, "update_weight_version"):
-                    await engine.update_weight_version(version)
-            finally:
-                await engine.resume_generation()
+            await engine.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+            await engine.reset_prefix_cache(reset_running_requests=True)
+            if hasattr(engine, "update_weight_version"):
+                await engine.update_weight_version(version)
 
         await self.on_engine_loop(load(self.engine))
+
+    async def resume(self) -> None:
+        await self.on_engine_loop(self.engine.resume_generation())
 
     def owner_loop(self) -> asyncio.AbstractEventLoop | None:
         handler = self.engine.output_handler
@@ -251,7 +320,7 @@ class InProcess(InProcessConnection):
         params = api.SamplingParams(**fields, output_kind=kind)
         prompt = {"prompt_token_ids": list(leg.prompt_token_ids), **leg.salt_field()}
         # Closing its generator aborts the request.
-        async with aclosing(self.engine.generate(prompt, params, uuid.uuid4().hex)) as results:
+        async with aclosing(self._generate(prompt, params)) as results:
             async for result in results:
                 [output] = result.outputs
                 if output.finish_reason == "error":
@@ -268,6 +337,16 @@ class InProcess(InProcessConnection):
                     values = [{t: each.logprob for t, each in row.items()} for row in rows]
                     _add_prompt_logprobs(chunk, leg, values, count)
                 yield chunk
+
+    async def _generate(self, prompt: dict[str, Any], params: Any) -> AsyncGenerator[Any, None]:
+        retryable = getattr(self.require("vllm.exceptions"), "RetryableRequestError", ())
+        try:
+            async with aclosing(self.engine.generate(prompt, params, uuid.uuid4().hex)) as results:
+                async for result in results:
+                    yield result
+        except retryable as error:
+            kind = EnginePausedError if await self.engine.is_paused() else EngineUnavailableError
+            raise kind(f"vllm: {error}") from error
 
 
 RAW_API = RawApi(

@@ -1,36 +1,54 @@
-"""`OutsideBackend`: the contract on top of any connection to an engine."""
+"""`OutsideBackend`: the contract on top of any connection to an engine.
+
+Nothing about the engine is taken on trust for long. It *proves* itself before the first sample,
+after each idle spell and each failure, and every few seconds in between: if it may have restarted,
+its version, flags and model are read again, and if it lacks our last weights, it is given them.
+"""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager
-from dataclasses import dataclass, replace
-from itertools import count
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
-from endstop.backends.continuation import Lease, LeasingBackend, Retries
+from endstop.backends.continuation import BackOff, Lease, LeasingBackend, Retries
+from endstop.backends.expected import Restart, Update
 from endstop.backends.outside import probing
-from endstop.backends.outside.bans import Bans
 from endstop.backends.outside.connection import Connection
-from endstop.backends.outside.dialect import Leg
-from endstop.backends.outside.leg_planner import LegPlanner
+from endstop.backends.outside.lease import OutsideLease
 from endstop.backends.outside.logprob_modes import mode_to_ask_for
-from endstop.backends.outside.review import review
+from endstop.backends.outside.setting_probes import PROBES
+from endstop.backends.outside.shared_work import SharedWork
+from endstop.backends.outside.weight_keeper import WeightKeeper
 from endstop.backends.protocol import Job, Opening, Weights
-from endstop.contract.errors import EngineError, EngineUnavailableError, RefusedError, SettingError
-from endstop.contract.params import SamplingParams
-from endstop.contract.sample import Chunk
-from endstop.contract.support import Verdict
+from endstop.checkpoint.weight_files import check_weight_folder
+from endstop.contract.errors import (
+    EndstopError,
+    EngineError,
+    EnginePausedError,
+    EngineUnavailableError,
+    RefusedError,
+    SettingError,
+    engine_fault,
+)
+from endstop.contract.model_input import ModelInput
 
-_T = TypeVar("_T")
-_PLAIN_REDRAWS = 8  # on an engine that cannot ban, before the next best token is taken
+_SECONDS_BETWEEN_PROOFS = 2.0
+_SHORTEST_SHARED_PREFILL = 256  # tokens; under that, waiting for it costs more than it saves
 
 
-@dataclass(eq=False)
-class _Loaded:
-    """The weights from one update to the next."""
+@dataclass
+class _OnLoop:
+    """What is tied to one event loop, since an LLM may outlive an `asyncio.run`."""
 
-    version: str | None = None
+    loop: asyncio.AbstractEventLoop
+    slots: asyncio.Semaphore | None = None
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # one proof or update at a time
+    work: SharedWork = field(default_factory=SharedWork)
+    arrivals: Counter[bytes] = field(default_factory=Counter)  # by their prompt's cache key
 
 
 class OutsideBackend(LeasingBackend):
@@ -40,145 +58,208 @@ class OutsideBackend(LeasingBackend):
 
     def __init__(self, name: str, opening: Opening, connection: Connection) -> None:
         self.name, self.connection, self.checkpoint = name, connection, opening.checkpoint
-        self.retries = Retries(connection.options.max_retries)
-        self.loaded = _Loaded()
+        self.retries = Retries(connection.options.max_retries, connection.options.timeout)
+        self.weights = WeightKeeper(connection)
         self._max_model_len = opening.max_model_len
+        self._on_loop: _OnLoop | None = None
+        self._leases = self._updates_under_way = 0
         self._why_down: str | None = None  # from a failed health check to the next start
-        self._slots: tuple[asyncio.AbstractEventLoop, asyncio.Semaphore] | None = None
-        self._mode: asyncio.Future[str | None] | None = None
+        self._modes: list[str | None] = []  # the probed logprob mode, once there is one
+        # What the next proof must settle.
+        self._proved_at = 0.0
+        self._is_doubted = self._was_lost = self._must_give_a_token = False
+        self._is_known, self._restart = False, Restart.NO
 
     async def start(self) -> None:
-        connection, self._why_down = self.connection, None
-        await self._retrying(connection.start)
-        await self._retrying(lambda: probing.check_tokenizer(connection, self.checkpoint))
-        served, limit = connection.context_length, self._max_model_len
-        known = [length for length in (served, limit) if length]
-        self.context_length = min(known) if known else self.checkpoint.usable_context(None)
-        stated = connection.options.engine_logprobs_mode
-        if stated and stated not in connection.dialect.logprob_stages:
-            modes = ", ".join(connection.dialect.logprob_stages)
-            raise SettingError(f"engine_logprobs_mode on {self.name} is one of: {modes}.")
+        self._why_down, back_off = None, BackOff(self.retries)
+        while True:
+            try:
+                return await self._here.work.join("proof", self._prove)
+            except EngineUnavailableError as error:
+                if self._is_known and isinstance(error, EnginePausedError):
+                    return None  # it is up, and samples will wait for it
+                await back_off.wait_or_raise(error)
 
     async def close(self) -> None:
+        self._here.work.cancel()
         await self.connection.close()
 
     async def check_health(self) -> None:
         try:
             await self.connection.check_health()
         except EngineUnavailableError as error:
-            self._why_down = str(error)
+            self._why_down, self._was_lost = str(error), True
             raise
 
     async def weight_version(self) -> str | None:
         return await self.connection.weight_version()
 
     async def update_weights(self, weights: Weights, version: str) -> None:
-        if not (self.connection.loads_weights and isinstance(weights, Path)):
+        await self.take(Update(weights, version))
+
+    async def take(self, update: Update) -> None:
+        """It runs to its end even if the caller is cancelled, or the engine would stay paused."""
+        if not (self.connection.loads_weights and isinstance(update.weights, Path)):
             way_out = "Save them to a folder that it can read, and give that."
             way_out = way_out if self.connection.loads_weights else "Restart it on them."
             raise RefusedError(f"The {self.name} backend refuses these weights. {way_out}")
-        self.loaded = _Loaded()
-        await self.connection.load_weights(str(weights), version)
-        self.loaded = _Loaded(version)
+        await asyncio.to_thread(check_weight_folder, update.weights)
+        await self._here.work.join(update, partial(self._take, update))
+
+    async def _take(self, update: Update) -> None:
+        self._updates_under_way += 1
+        try:
+            async with self._here.lock:
+                await self._observe()
+                held = self.weights.held.update  # a proof may have got here first
+                if held is None or held.serial < update.serial:
+                    await self.weights.load(update)
+        except EngineError as error:
+            self._note_failure(error)
+            raise
+        finally:
+            self._updates_under_way -= 1
 
     @asynccontextmanager
     async def lease(self, job: Job) -> AsyncIterator[Lease]:
         """A sample keeps its slot from leg to leg, so that its prompt stays cached."""
-        loop = asyncio.get_running_loop()
-        if self._slots is None or self._slots[0] is not loop:  # an LLM may outlive an asyncio.run
-            slots = self.connection.options.max_concurrency or self.connection.concurrency
-            self._slots = loop, asyncio.Semaphore(slots)
+        here, connection = self._here, self.connection
+        if here.slots is None:
+            slots = connection.options.max_concurrency or connection.concurrency
+            here.slots = asyncio.Semaphore(slots)
         # A top-k of the whole vocabulary means off, and fails an assertion in some engines.
         if (job.sample.params.top_k or 0) >= self.checkpoint.model_vocab_size:
             job = replace(job, sample=job.sample.with_settings(top_k=None))
-        async with self._slots[1]:
+        async with here.slots:
             if self._why_down:
                 raise EngineUnavailableError(self._why_down)
-            yield _OutsideLease(self, job)
+            await self._await_proof()
+            self._leases += 1
+            try:
+                await self._probe_settings(job)
+                is_long = len(job.sample.prompt_token_ids) >= _SHORTEST_SHARED_PREFILL
+                if is_long and connection.dialect.prefills_each_request:
+                    await self._share_prefill(job.sample.model_input)
+                mode = None if job.sample.params.logprobs is None else await self._mode(job)
+                yield OutsideLease(self, job, connection, self.weights, mode)
+            except EngineError as error:
+                self._note_failure(error)
+                raise
+            finally:
+                self._leases -= 1
 
-    async def logprobs_mode(self, job: Job) -> str | None:
-        """The mode that the engine will give for this job, if that can be found out."""
+    async def is_serving(self) -> bool:
+        """Whether the plainest request works, which tells a bad request from a bad engine."""
+        try:
+            await self._here.work.join("a token", partial(probing.one_token, self.connection))
+        except EngineError as error:
+            self._note_failure(error)
+            self._is_doubted = self._must_give_a_token = True
+            return False
+        return True
+
+    @property
+    def _here(self) -> _OnLoop:
+        loop = asyncio.get_running_loop()
+        if self._on_loop is None or self._on_loop.loop is not loop:
+            self._on_loop = _OnLoop(loop)
+        return self._on_loop
+
+    def _note_failure(self, error: EngineError) -> None:
+        if isinstance(error, EnginePausedError) or error.is_engines_fault:
+            self._is_doubted = self._must_give_a_token = True
+            self._was_lost |= error.is_engines_fault
+        elif isinstance(error, EngineUnavailableError) and error.is_lost:
+            self._is_doubted = self._was_lost = True
+        self._is_doubted |= self.weights.why_broken is not None
+
+    async def _await_proof(self) -> None:
+        """A restart fails the samples in flight, so while there are any it cannot go unseen."""
+        work, is_doubted = self._here.work, self._is_doubted or self.weights.is_surprised
+        if is_doubted or self._updates_under_way or not self._leases:
+            await work.join("proof", self._prove)
+        elif time.monotonic() > self._proved_at + _SECONDS_BETWEEN_PROOFS:
+            work.begin("proof", self._prove)
+
+    async def _prove(self) -> None:
+        async with self._here.lock:
+            try:
+                await self._observe()
+                await self.weights.catch_up()
+                if self._must_give_a_token:
+                    await probing.one_token(self.connection)
+            except EndstopError as error:
+                self._is_doubted = True
+                if isinstance(error, EngineUnavailableError):
+                    self._note_failure(error)
+                elif self._proved_at:  # at the start, it may be the options that are wrong
+                    raise engine_fault(str(error)) from None
+                raise
+            self._is_doubted, self._must_give_a_token = self._was_lost, False
+            self._proved_at = time.monotonic()
+
+    async def _observe(self) -> None:
+        was_lost, self._was_lost = self._was_lost, False
+        try:
+            restart = await self.connection.restart(was_lost)
+        except BaseException:
+            self._was_lost |= was_lost
+            raise
+        self._restart = max(self._restart, restart)
+        if restart is not Restart.NO or not self._is_known:
+            self._is_known = False
+            await self._get_to_know()
+            self._is_known = True
+        await self.weights.observe(self._restart)
+        self._restart = Restart.NO
+
+    async def _get_to_know(self) -> None:
         connection = self.connection
+        await connection.start()
+        self._modes = []
+        self.weights.held.expected.check_model(connection.description, connection.served_model)
+        await probing.check_tokenizer(connection)
+        stated = connection.options.engine_logprobs_mode
+        if stated and stated not in connection.dialect.logprob_stages:
+            modes = ", ".join(connection.dialect.logprob_stages)
+            raise SettingError(f"engine_logprobs_mode on {self.name} is one of: {modes}.")
+        known = [length for length in (connection.context_length, self._max_model_len) if length]
+        self.context_length = min(known) if known else self.checkpoint.usable_context(None)
+
+    async def _probe_settings(self, job: Job) -> None:
+        """Narrow the dialect by what the engine does with each untested setting of this job."""
+
+        async def narrow(name: str) -> None:
+            narrowed = await PROBES[name].run(connection)
+            dialect = narrowed(connection.dialect)
+            connection.dialect = dialect.changed(untested=dialect.untested - {name})
+
+        connection, params = self.connection, job.sample.params
+        while due := [n for n in connection.dialect.untested if PROBES[n].is_needed(params)]:
+            await self._here.work.join(min(due), partial(narrow, min(due)))
+
+    async def _share_prefill(self, prompt: ModelInput) -> None:
+        """Have a prompt cached first, if several samples arrive with it at once."""
+        here, key = self._here, prompt.cache_key()
+
+        async def prefill() -> None:
+            try:
+                if here.arrivals[key] > 1:  # a task begins only after the rest of this turn
+                    await probing.one_token(self.connection, prompt)
+            finally:
+                del here.arrivals[key]
+
+        here.arrivals[key] += 1
+        await here.work.join(key, prefill)
+
+    async def _mode(self, job: Job) -> str | None:
+        """The logprob mode that the engine will give for this job, if that can be found out."""
+        connection, modes = self.connection, self._modes
         dialect = connection.dialect
         if dialect.picks_logprobs_mode or len(dialect.logprob_stages) == 1:
             return mode_to_ask_for(dialect, job.sample)
         if known := connection.options.engine_logprobs_mode or connection.logprobs_mode:
             return known
-        found = self._mode
-        if found is None or (found.done() and (found.cancelled() or found.exception())):
-            probe = probing.logprobs_mode(connection, self.checkpoint)
-            found = self._mode = asyncio.ensure_future(probe)
-        return found.result() if found.done() else await asyncio.shield(found)
-
-    async def _retrying(self, attempt: Callable[[], Awaitable[_T]]) -> _T:
-        """For start-up. A sample's retries are the continuation loop's."""
-        failures = count(1)
-        while True:
-            try:
-                return await attempt()
-            except EngineUnavailableError as error:
-                await self.retries.wait_or_raise(error, next(failures))
-
-
-class _OutsideLease(Lease):
-    """Runs the legs that the planner gives, and drops what follows a banned token."""
-
-    plans_legs = True
-    backend: OutsideBackend
-
-    def __init__(self, backend: OutsideBackend, job: Job) -> None:
-        super().__init__(backend, job)
-        connection = self._connection = backend.connection
-        self._planner = LegPlanner(connection.dialect, job, connection.options.always_stream)
-        self._bans = Bans(job, backend.checkpoint.model_vocab_size)
-        self.rejected = self._bans.rejected
-
-    async def review(self) -> list[Verdict]:
-        wants_logprobs = self.job.sample.params.logprobs is not None
-        mode = await self.backend.logprobs_mode(self.job) if wants_logprobs else None
-        return list(review(self._connection.dialect, self.job, mode))
-
-    async def run_leg(self, seed: int | None) -> AsyncGenerator[Chunk, None]:
-        bans, params = self._bans, self.job.sample.params
-        if params.prompt_logprobs is not None and not (bans.output or bans.rejected):
-            yield await self._score_prompt()
-        start, loaded, leg = len(bans.output), self.backend.loaded, self._planner.leg(bans, seed)
-        plain_redraws = _PLAIN_REDRAWS if params.temperature else 0
-        if self._connection.dialect.allows_by == "nothing" and len(bans.rejected) > plain_redraws:
-            chunks = probing.best_allowed(self._connection, leg, bans.allowed())
-        else:
-            chunks = self._connection.run(leg)
-        async with aclosing(chunks):
-            async for chunk in chunks:
-                kept = bans.take(chunk.token_ids)
-                if chunk.extra or loaded.version:
-                    self._label_versions(chunk, loaded, start)
-                if kept < len(chunk.token_ids):
-                    yield chunk.head(kept)
-                    return
-                yield chunk
-
-    def _label_versions(self, chunk: Chunk, loaded: _Loaded, start: int) -> None:
-        """For a chunk of the leg that began at `start`, under the weights `loaded`."""
-        reported = chunk.extra.pop("weight_versions", None)
-        if start:
-            chunk.extra = {}  # a later leg's extras describe only a part of the sample
-        if reported:
-            if reported[-1]["version"] != loaded.version:  # someone else updates them too
-                loaded.version = None
-            shifted = [r | {"start": r["start"] + start, "end": r["end"] + start} for r in reported]
-            chunk.extra["weight_versions"] = shifted
-        elif loaded is self.backend.loaded and loaded.version:
-            # An engine reports only at a request's end, which one that we cut off never reaches.
-            chunk.weight_versions = [loaded.version] * len(chunk.token_ids)
-
-    async def _score_prompt(self) -> Chunk:
-        """In a request of its own, since engines leave prompt logprobs out of streams."""
-        sample, top_count = self.job.sample, self.job.sample.params.prompt_logprobs
-        params = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=top_count)
-        scored = await probing.run_whole(self._connection, Leg(sample.model_input, params))
-        if len(scored.prompt_logprobs or ()) != len(sample.prompt_token_ids) - 1:
-            raise EngineError(
-                f"{self.backend.name} did not give a logprob for each prompt token. Check its log."
-            )
-        return replace(scored.head(0), extra={})
+        if not modes:
+            modes[:] = [await self._here.work.join("mode", partial(probing.mode, connection))]
+        return modes[0]

@@ -4,18 +4,21 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
+from pydantic import ConfigDict, NonNegativeInt, PositiveInt
 
+from endstop.backends.expected import Restart, ServedModel
 from endstop.backends.outside.dialect import Dialect, Leg
+from endstop.backends.outside.http_options import Timeout
+from endstop.checkpoint import Checkpoint
 from endstop.contract.completion import TopLogprobs
-from endstop.contract.errors import SettingError
+from endstop.contract.errors import EngineError, SettingError, engine_fault
 from endstop.contract.sample import Chunk
 from endstop.contract.values import Mode
 
 NO_MASS = -9999.0  # what HTTP servers write for minus infinity
 
 
-class CommonOptions(BaseModel):
+class CommonOptions(Timeout):
     """The options of every outside engine; docs/backends.md explains them."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -31,13 +34,21 @@ class Connection(ABC):
 
     dialect: Dialect
     options: CommonOptions
+    checkpoint: Checkpoint
+    description: str  # for messages, such as "vllm at http://host:8000"
+    served_model: ServedModel | None = None  # if it reports one
+    first_folder: str | None = None  # the weights that it was started on, if it reports them
     context_length: int | None = None  # the engine's, if it reports one
     logprobs_mode: str | None = None  # the engine's, if it reports one
     concurrency = 1024
     loads_weights = False
 
     async def start(self) -> None:  # noqa: B027
-        """Find out the engine's features."""
+        """Find out the engine's features. Called again whenever it may have restarted."""
+
+    async def restart(self, was_lost: bool) -> Restart:
+        """Whether it has restarted since the last call. `was_lost`: requests have failed since."""
+        return Restart.NO
 
     async def close(self) -> None:  # noqa: B027
         """Free what the connection holds."""
@@ -49,9 +60,33 @@ class Connection(ABC):
         """The version that the engine says it has, if it can tell."""
         return None
 
-    async def load_weights(self, folder: str, version: str) -> None:
-        """Load a folder and clear the prefix cache, if `loads_weights`."""
+    async def pause(self) -> None:
+        """Hold the requests in flight, if `loads_weights`."""
         raise NotImplementedError
+
+    async def load_weights(self, folder: str, version: str) -> None:
+        """Load a folder and clear the prefix cache, while paused."""
+        raise NotImplementedError
+
+    async def resume(self) -> None:
+        raise NotImplementedError
+
+    def left_weights_alone(self, error: EngineError) -> bool:
+        """Whether a load that failed in this way had not begun."""
+        return error.status in (401, 403, 404, 405, 422)
+
+    async def give_up_requests(self) -> None:
+        """End the wait of the requests that a paused engine holds. Their next chunk fails them."""
+        await self.resume()
+
+    def check_ids(self, token_ids: list[int]) -> None:
+        size = self.checkpoint.vocab_size
+        for token in token_ids:
+            if type(token) is not int or not 0 <= token < size:
+                raise engine_fault(
+                    f"{self.description} gave token id {token!r:.40}, which is outside the "
+                    f"vocabulary of {size:,}. Is the engine serving another model?"
+                )
 
     async def tokenize(self, text: str) -> list[int] | None:
         """The engine's own ids for a text, if it can tell."""

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 from endstop.contract.model_input import ModelInput
 from endstop.contract.params import CONSTRAINTS, SETTINGS, Kind, SamplingParams, settings_of_kind
-from endstop.contract.support import Support, unsupported
+from endstop.contract.support import Support, Verdict, unsupported
 
 # The steps from the model's logits to the draw. A logprob mode is the set of those it reflects.
 Stages = frozenset[Literal["edits", "temperature", "filters"]]
@@ -92,6 +92,7 @@ class Leg:
     params: SamplingParams  # just what the engine itself is to do
     streamed: bool = False
     allowed_token_ids: list[int] | None = None
+    verdicts: tuple[Verdict, ...] = ()  # on what this leg cannot emulate exactly
 
     @property
     def prompt_token_ids(self) -> list[int]:
@@ -111,12 +112,17 @@ class Dialect:
 
     settings: Mapping[str, Entry]
     quirks: tuple[Quirk, ...] = ()
+    # Settings that this version or route may drop. Each is probed at its first use.
+    untested: frozenset[str] = frozenset()
     top_k_off: int
     greedy: Mapping[str, Any] = field(default_factory=dict)  # beside temperature 0
     seed_modulus: int = 2**63
+    needs_seed: bool = False  # whether unseeded requests may share their noise
+    prefills_each_request: bool = False  # even those with one prompt, if they arrive together
 
     max_stop_strings: int = 0  # above 0 only if the engine's matching misses no stop
     max_stop_ids: int = 1024
+    max_bias_ids: int | None = None
     ignore_eos_drops_stops: bool = False
     # Whether `min_tokens` bans the whole stop set, and whether it is safe beside a grammar.
     bans_stop_set: bool = False
@@ -146,6 +152,16 @@ class Dialect:
     def changed(self, settings: Mapping[str, Entry] = {}, **fields: Any) -> Self:
         """The dialect of another version or path."""
         return replace(self, settings={**self.settings, **settings}, **fields)
+
+    def doubting(self, setting: str, why: str, way_out: str = "leave it out") -> Self:
+        """With a setting that is still sent, but approximate."""
+        entry = replace(self.settings[setting], support=Support.APPROXIMATE)
+        return self.changed({setting: replace(entry, note=why, way_out=way_out)})
+
+    def without_grammars(self) -> Self:
+        """With every constraint upheld by the client."""
+        allows_by = "nothing" if self.allows_by == "grammar" else self.allows_by
+        return self.changed({"grammar": CHECKED_ON_THE_CLIENT}, allows_by=allows_by)
 
     def spell(self, params: SamplingParams) -> dict[str, Any]:
         """The engine's fields. Neutral values are sent too, or the engine would use its own."""

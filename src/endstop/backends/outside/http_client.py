@@ -1,6 +1,7 @@
 """JSON and server-sent events over aiohttp, with typed errors."""
 
 import asyncio
+import errno
 import json
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
@@ -10,20 +11,17 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from endstop.backends.outside.http_errors import HttpErrors
 from endstop.backends.outside.http_options import HttpOptions, parse_url
 from endstop.contract.errors import EngineError, EngineUnavailableError, SettingError
 from endstop.files.descriptors import raise_open_file_limit
 
 _CONNECT_SECONDS, _BACKGROUND_SECONDS = 10, 2
 _IDLE_SECONDS = 4  # under uvicorn's 5, so that a pooled connection is not closed as we use it
-_LONGEST_MESSAGE = 1000
 _CHECKS_A_TIMEOUT = 10
 _TLS_OPTIONS = ["ca_bundle", "client_cert"]
-_SHORTEST_SECRET = 6  # masking a header value such as "1" would garble messages
 _HEADERS = {"user-agent": "endstop", "content-type": "application/json"}
 _HEADERS["accept-encoding"] = "identity"  # a proxy that compresses a stream holds its tokens back
-_HINTS = {401: " (Give api_key, or set ENDSTOP_API_KEY.)", 404: " (Is that the right backend?)"}
-_HINTS[407] = " (That is the proxy. Check its user and password.)"
 
 _Sessions = AsyncGenerator[aiohttp.ClientSession, None]
 
@@ -37,11 +35,16 @@ class HttpClient:
             raise SettingError("url may not hold credentials or a query. Give api_key instead.")
         self.url = str(base.with_fragment(None)).rstrip("/").removesuffix("/v1")
         self.headers, self.proxy = options.request_headers(), options.proxy_for(base)
-        self._name, self._timeout = f"{engine} at {self.url}", options.timeout
+        self.description, self._timeout = f"{engine} at {self.url}", options.timeout
+        self.errors = HttpErrors(self.description, self.headers)
+        self.resends = True  # whether a request is sent again if its connection closes unanswered
+        self.times_refused = 0  # nothing listened, so the server's process was not running
         checks = ["url", *["proxy"] * bool(self.proxy), *_TLS_OPTIONS * (base.scheme == "https")]
         self._advice = f"Check the server, and these options: {', '.join(checks)}."
         self._tls = options.tls_context(base)
-        self._sessions: dict[asyncio.AbstractEventLoop, _Sessions] = {}
+        # By event loop, and by whether it is the one that `anchor` keeps to itself.
+        self._sessions: dict[tuple[asyncio.AbstractEventLoop, bool], _Sessions] = {}
+        self._anchors_opened = 0
         self._background: set[asyncio.Task[None]] = set()
         # For the health check: when the server last sent anything, and all that waits for it.
         self._last_heard = 0.0
@@ -53,7 +56,7 @@ class HttpClient:
         """GET, or POST if there is a body."""
         async with self._reply(route, body) as content:
             data = await content.read()
-        return self._checked(self._decode(data)) if data.strip() else None
+        return self.errors.checked(self._decode(data)) if data.strip() else None
 
     async def optional(self, route: str, body: Any = None) -> Any:
         """The same for a route that the server may lack, which gives `None`."""
@@ -64,21 +67,34 @@ class HttpClient:
                 return None
             raise
 
-    async def events(self, route: str, body: Any) -> AsyncGenerator[Iterator[Any], None]:
-        """Yield the events of each network read. Closing the generator drops the connection."""
+    async def text(self, route: str) -> str:
+        async with self._reply(route, None) as content:
+            return (await content.read()).decode(errors="replace")
+
+    async def events(
+        self, route: str, body: Any, done: Any = None
+    ) -> AsyncGenerator[Iterator[Any], None]:
+        """Yield the events of each network read. Closing the generator drops the connection.
+
+        `done`, if given, stands for the closing `[DONE]`.
+        """
         async with self._reply(route, body) as content:
             pending = b""
             while data := await content.readany():
                 self._last_heard = time.monotonic()
                 *lines, pending = (pending + data).split(b"\n")
-                yield self._events_in(lines)
+                yield self._events_in(lines, done)
+            if pending.startswith(b"{"):  # a server that ignores `stream`, as vLLM 0.18 does
+                yield iter([self.errors.checked(self._decode(pending))])
 
-    def _events_in(self, lines: list[bytes]) -> Iterator[Any]:
+    def _events_in(self, lines: list[bytes], done: Any) -> Iterator[Any]:
         """One at a time: a list of thousands would set off the garbage collector."""
         for line in lines:
             if line.startswith((b"data: {", b"data:{")):
                 event = self._decode(line[5:])
-                yield self._checked(event) if b'"error"' in line else event
+                yield self.errors.checked(event) if b'"error"' in line else event
+            elif done is not None and line.startswith((b"data: [DONE]", b"data:[DONE]")):
+                yield done
 
     def _decode(self, data: bytes) -> Any:
         try:
@@ -88,8 +104,8 @@ class HttpClient:
         try:
             return json.loads(text)
         except ValueError:
-            message = f"{self._name} answered with something that is not JSON: {text[:200]!r}"
-            raise EngineError(self._safe(message)) from None
+            what = f"answered with something that is not JSON: {text[:200]!r}"
+            raise self.errors.rubbish(what) from None
 
     async def check_health(self, seconds: float) -> None:
         """Any answer will do. If the server gives none to anyone, fail all that waits on it."""
@@ -101,12 +117,28 @@ class HttpClient:
                 raise
         except TimeoutError:
             if self._last_heard < asked:
-                for deadline in self._awaiting_head:
-                    if not deadline.expired():
-                        deadline.reschedule(0)
-                for content in self._awaiting_body:
-                    content.set_exception(TimeoutError())
+                self.time_out_all()
                 raise self._timed_out() from None
+
+    def time_out_all(self) -> None:
+        for deadline in self._awaiting_head:
+            if not deadline.expired():
+                deadline.reschedule(0)
+        for content in self._awaiting_body:
+            content.set_exception(TimeoutError())
+
+    async def anchor(self) -> int:
+        """Ask something on a connection of its own, and return that connection's number.
+
+        A restart closes every connection, so while the number stays the same there was none.
+        """
+        try:
+            async with self._reply("/v1/models", None, anchored=True) as content:
+                await content.read()
+        except EngineError as error:
+            if error.status is None:  # any answer will do
+                raise
+        return self._anchors_opened
 
     def post_later(self, route: str, body: Any) -> None:
         """Send a request, such as an abort, whose failure does not matter."""
@@ -120,33 +152,41 @@ class HttpClient:
         task.add_done_callback(self._background.discard)
 
     def unavailable(self, what: str) -> EngineUnavailableError:
-        return EngineUnavailableError(self._safe(f"{self._name} {what}"))
+        return self.errors.unavailable(what)
 
     async def close(self) -> None:
         if pending := [task for task in self._background if not task.get_loop().is_closed()]:
             await asyncio.wait(pending)
-        if sessions := self._sessions.pop(asyncio.get_running_loop(), None):
-            await sessions.aclose()
+        for anchored in (False, True):
+            if sessions := self._sessions.pop((asyncio.get_running_loop(), anchored), None):
+                await sessions.aclose()
 
-    async def _session(self) -> aiohttp.ClientSession:
+    async def _session(self, anchored: bool) -> aiohttp.ClientSession:
         """A session serves one event loop, and an LLM may outlive an `asyncio.run`."""
-        if (loop := asyncio.get_running_loop()) not in self._sessions:
-            self._sessions = {k: v for k, v in self._sessions.items() if not k.is_closed()}
-            self._sessions[loop] = self._open_session()
-        return await anext(self._sessions[loop])
+        if (key := (asyncio.get_running_loop(), anchored)) not in self._sessions:
+            self._sessions = {k: v for k, v in self._sessions.items() if not k[0].is_closed()}
+            self._sessions[key] = self._open_session(anchored)
+        return await anext(self._sessions[key])
 
-    async def _open_session(self) -> _Sessions:
+    async def _open_session(self, anchored: bool) -> _Sessions:
         """A generator, since asyncio closes those when their loop ends or they are dropped."""
+
+        async def count(*_: object) -> None:
+            self._anchors_opened += 1
+
+        trace = aiohttp.TraceConfig()
+        trace.on_connection_create_end.append(count)
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, ssl=self._tls, keepalive_timeout=_IDLE_SECONDS),
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
+            trace_configs=[trace] if anchored else None,
         ) as session:
             while True:
                 yield session
 
-    async def _send(self, route: str, data: bytes | None) -> aiohttp.ClientResponse:
-        session, url = await self._session(), self.url + route
+    async def _send(self, route: str, data: bytes | None, anchored: bool) -> aiohttp.ClientResponse:
+        session, url = await self._session(anchored), self.url + route
         method = "GET" if data is None else "POST"
         # As request headers, not the session's, which aiohttp would also send to a proxy.
         options: dict[str, Any] = {"headers": _HEADERS | self.headers, "proxy": self.proxy}
@@ -160,24 +200,26 @@ class HttpClient:
                 self._awaiting_head.discard(deadline)
 
     @asynccontextmanager
-    async def _reply(self, route: str, body: Any) -> AsyncIterator[aiohttp.StreamReader]:
+    async def _reply(
+        self, route: str, body: Any, anchored: bool = False
+    ) -> AsyncIterator[aiohttp.StreamReader]:
         """The body of a request that succeeded. Leaving before its end drops the connection."""
         try:
             data = None if body is None else msgspec.json.encode(body)
         except TypeError as error:
             raise SettingError(f"extra is not JSON: {error}.") from None
         try:
-            response = None
-            with suppress(aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
-                response = await self._send(route, data)
+            response, closed = None, (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError)
+            with suppress(*closed if self.resends or data is None else ()):
+                response = await self._send(route, data, anchored)
             if response is None or response.status == 408:
                 # The server had just closed a pooled connection, as llama.cpp does after a stream.
-                response = await self._send(route, data)
+                response = await self._send(route, data, anchored)
             self._last_heard = time.monotonic()
             self._watch(response.content)
             try:
                 if response.status >= 300:
-                    raise await self._refusal(response)
+                    raise self.errors.refusal(response, await response.content.read())
                 yield response.content
             finally:
                 self._awaiting_body.pop(response.content).cancel()
@@ -189,6 +231,7 @@ class HttpClient:
             cause = f"the proxy answered {error.status}" if is_proxy else "its reply is not HTTP"
             raise self.unavailable(f"cannot be reached: {cause}. {self._advice}") from None
         except (aiohttp.ClientError, OSError) as error:
+            self.times_refused += getattr(error, "errno", None) == errno.ECONNREFUSED
             raise self.unavailable(f"cannot be reached: {error}. {self._advice}") from None
 
     def _watch(self, content: aiohttp.StreamReader, seen: int = -1, quiet: int = 0) -> None:
@@ -203,46 +246,3 @@ class HttpClient:
 
     def _timed_out(self) -> EngineUnavailableError:
         return self.unavailable("did not answer in time. Check its log, or raise timeout.")
-
-    async def _refusal(self, response: aiohttp.ClientResponse) -> EngineError:
-        text = (await response.content.read()).decode(errors="replace")
-        with suppress(ValueError):
-            text = _message_in(json.loads(text)) or text
-        failure = self._error(response.status, text)
-        if isinstance(failure, EngineUnavailableError):
-            with suppress(ValueError):
-                failure.retry_after = float(response.headers.get("retry-after", ""))
-        return failure
-
-    def _checked(self, reply: Any) -> Any:
-        """An error that comes after the headers has its status in the body."""
-        if _is_error(reply):
-            details = reply["error"] if isinstance(reply.get("error"), dict) else reply
-            status = details.get("code")
-            raise self._error(status if isinstance(status, int) else 500, _message_in(reply))
-        return reply
-
-    def _error(self, status: int, message: str) -> EngineError:
-        transient = status in (408, 429) or (status >= 500 and status != 501)
-        kind = EngineUnavailableError if transient else EngineError
-        text = self._safe(f"{self._name} answered {status}: {message.strip()}")
-        error = kind(text + _HINTS.get(status, ""))
-        error.status = status
-        return error
-
-    def _safe(self, message: str) -> str:
-        for name, value in self.headers.items():
-            if len(value) >= _SHORTEST_SECRET:
-                message = message.replace(value.removeprefix("Bearer "), f"[{name}]")
-        return message[:_LONGEST_MESSAGE]
-
-
-def _is_error(reply: Any) -> bool:
-    return isinstance(reply, dict) and bool(reply.get("error") or reply.get("object") == "error")
-
-
-def _message_in(reply: Any) -> str:
-    for key in ("error", "message", "detail"):
-        if isinstance(reply, dict) and reply.get(key):
-            return _message_in(reply[key])
-    return str(reply)

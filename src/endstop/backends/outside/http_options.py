@@ -13,11 +13,16 @@ from yarl import URL
 from endstop.contract.errors import SettingError
 
 
-class HttpOptions(BaseModel):
+class Timeout(BaseModel):
+    """The seconds for which an engine may be paused, or a server silent."""
+
+    timeout: PositiveFloat = 3600  # a reply that is not streamed is silent to its end
+
+
+class HttpOptions(Timeout):
     """How to reach a server; docs/backends.md explains each option."""
 
     api_key: SecretStr | None = None
-    timeout: PositiveFloat = 3600  # of silence; a reply that is not streamed is silent to its end
     headers: dict[str, SecretStr] = {}
     proxy: SecretStr | None = None  # it may hold a password
     trust_env: bool = False

@@ -24,6 +24,7 @@ class InProcessConnection(Connection):
     tokenizer: Any = None  # the engine's, if it has one
 
     def __init__(self, opening: Opening) -> None:
+        self.checkpoint, self.description = opening.checkpoint, self.name
         arguments = dict(opening.options)
         self.engine: Any = arguments.pop("engine", None)
         self.owns_engine = self.engine is None

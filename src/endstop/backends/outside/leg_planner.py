@@ -1,6 +1,5 @@
 """Plans a sample's legs: what the engine is asked to do, and what the client must watch for."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,13 +9,16 @@ import numpy as np
 from endstop.backends.outside.bans import Bans
 from endstop.backends.outside.dialect import Dialect, Leg
 from endstop.backends.outside.logprob_modes import mode_to_ask_for
+from endstop.backends.outside.penalties import carry_penalties
 from endstop.backends.protocol import Job
 from endstop.contract.limits import MAX_LOGIT_BIAS
 from endstop.contract.params import CONSTRAINTS
+from endstop.contract.seeds import fresh_seed
+from endstop.contract.support import Verdict
 from endstop.grammar.ebnf import one_token_of
 
 _MAX_LISTED_IDS = 1024  # vLLM's limit on a bias or an allow-list
-_FORCING_BIAS = 1000.0  # beyond any logit, and float32 still resolves 1e-4 there
+FORCING_BIAS = 1000.0  # beyond any logit, and float32 still resolves 1e-4 there
 _FIRST_LEG_TOKENS = 16
 
 
@@ -26,7 +28,7 @@ class LegPlanner:
     def __init__(self, dialect: Dialect, job: Job, always_stream: bool = False) -> None:
         sample, params = job.sample, job.sample.params
         self._dialect, self._sample, self._params = dialect, sample, params
-        self._watched = job.streamed or always_stream
+        self._watched, self._strict = job.streamed or always_stream, job.strict
         fresh = not sample.output_token_ids
 
         self._grammar = None
@@ -81,18 +83,15 @@ class LegPlanner:
         if params.constraint and asked["grammar"] is None:
             asked["min_tokens"] = 0  # a grammar that allows no more must be free to end
 
-        if done and self.keeps_penalty_counts:
-            # The engine would restart its counts, so each token's penalties go as a bias.
-            for token, count in Counter(bans.output).items():
-                cost = params.presence_penalty + params.frequency_penalty * count
-                bias[token] = max(-MAX_LOGIT_BIAS, min(MAX_LOGIT_BIAS, bias.get(token, 0) - cost))
-            asked |= {"presence_penalty": 0.0, "frequency_penalty": 0.0, "max_tokens": 1}
         if not self._sends_bad_words:
             _ban(bias, [word[0] for word in sample.bad_word_ids if len(word) == 1])
         if self._biases_stop_set and still_banned > 0:
             _ban(bias, list(sample.stop_set))
             asked["max_tokens"] = min(asked["max_tokens"], still_banned)
         allowed = self._hold_to_bans(bans, asked, bias) if redraws else None
+        verdicts: tuple[Verdict, ...] = ()
+        if done and self.keeps_penalty_counts:
+            verdicts = carry_penalties(sample, bans.output, asked, bias, dialect, self._strict)
 
         watched = self._watched or self._may_overrun(first, asked)
         if (
@@ -103,13 +102,15 @@ class LegPlanner:
             # Seeded legs are always cut alike, so that a seed replays streamed or not.
             length = min(dialect.max_leg_tokens, max(_FIRST_LEG_TOKENS, done))
             asked["max_tokens"] = min(asked["max_tokens"], length)
+        if dialect.needs_seed and params.temperature and seed is None:
+            asked["seed"] = fresh_seed()
         asked["min_tokens"] = min(asked["min_tokens"], asked["max_tokens"])
         asked |= {"stop": () if watched else params.stop, "logit_bias": bias or None}
         streamed = watched and not dialect.max_leg_tokens and asked["max_tokens"] > 1
         model_input = sample.model_input
         if done:
             model_input = replace(model_input, token_ids=model_input.token_ids + bans.output)
-        return Leg(model_input, params.model_copy(update=asked), streamed, allowed)
+        return Leg(model_input, params.model_copy(update=asked), streamed, allowed, verdicts)
 
     def _may_overrun(self, first: bool, asked: dict[str, Any]) -> bool:
         """Whether the engine, left alone, could run on past an end or a banned token."""
@@ -136,7 +137,7 @@ class LegPlanner:
             if by == "list":
                 return list(allowed)
             if by == "bias":
-                bias |= {token: bias.get(token, 0) + _FORCING_BIAS for token in allowed}
+                bias |= {token: bias.get(token, 0) + FORCING_BIAS for token in allowed}
             elif by == "grammar":
                 asked["grammar"] = one_token_of(allowed, or_nothing=may_end)
             return None

@@ -1,16 +1,17 @@
 """Finding out, with small requests, what an engine does not report."""
 
 import math
+import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from endstop.backends.outside.connection import Connection
 from endstop.backends.outside.dialect import Leg
-from endstop.checkpoint import Checkpoint
 from endstop.contract.errors import EngineError, EngineUnavailableError
 from endstop.contract.model_input import ModelInput
 from endstop.contract.params import SamplingParams
@@ -33,7 +34,26 @@ async def run_whole(connection: Connection, leg: Leg) -> Chunk:
     )
 
 
-async def check_tokenizer(connection: Connection, checkpoint: Checkpoint) -> None:
+def is_refusal(error: EngineError) -> bool:
+    """Whether the engine may be objecting to the request. Some answer 500 to a grammar."""
+    if isinstance(error, EngineUnavailableError):
+        return error.status == 500 and bool(re.search("grammar|ebnf", str(error), re.IGNORECASE))
+    return not error.is_engines_fault
+
+
+async def ask(connection: Connection, prompt: ModelInput | None = None, **settings: Any) -> Chunk:
+    """One token after a plain sentence, unless the arguments say otherwise."""
+    prompt = prompt or ModelInput(connection.checkpoint.encode(_TEXT))
+    params = SamplingParams(max_tokens=1).model_copy(update=settings)
+    return await run_whole(connection, Leg(prompt, params))
+
+
+async def one_token(connection: Connection, prompt: ModelInput | None = None) -> None:
+    connection.check_ids((await ask(connection, prompt, temperature=0.0)).token_ids)
+
+
+async def check_tokenizer(connection: Connection) -> None:
+    checkpoint = connection.checkpoint
     try:
         theirs = await connection.tokenize(_TEXT)
     except EngineUnavailableError:
@@ -48,19 +68,20 @@ async def check_tokenizer(connection: Connection, checkpoint: Checkpoint) -> Non
         )
 
 
-async def logprobs_mode(connection: Connection, checkpoint: Checkpoint) -> str | None:
+async def mode(connection: Connection) -> str | None:
     """Compares one position's top three logprobs with and without a temperature and a filter."""
 
     async def top_three(**settings: float) -> list[float]:
-        params = SamplingParams(max_tokens=1, logprobs=3, **settings)
-        chunk = await run_whole(connection, Leg(ModelInput(checkpoint.encode(_TEXT)), params))
+        chunk = await ask(connection, None, logprobs=3, **settings)
         return list((chunk.top_logprobs or [{}])[0].values())
 
     try:
         plain, changed = await top_three(), await top_three(temperature=2, top_k=2)
     except EngineUnavailableError:
         raise
-    except EngineError:
+    except EngineError as error:
+        if error.is_engines_fault:
+            raise
         return None
     if len(plain) < 3 or plain[0] > 1e-3 or not 1e-4 < sum(map(math.exp, plain)) < 1.01:
         return None  # such as vLLM's modes that give logits
@@ -73,7 +94,7 @@ async def logprobs_mode(connection: Connection, checkpoint: Checkpoint) -> str |
     if abs(ratio - 1) < 0.2:
         return "raw"
     # A tie at the filter's edge keeps a third token, so that "processed" looks like this too.
-    halved = [mode for mode in ("tempered", "processed") if mode in modes]
+    halved = [each for each in ("tempered", "processed") if each in modes]
     return halved[0] if halved and abs(ratio - 0.5) < 0.1 else None
 
 

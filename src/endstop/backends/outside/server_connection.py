@@ -1,12 +1,13 @@
 """What every path over HTTP shares."""
 
 from abc import abstractmethod
-from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager, suppress
 from typing import Any
 
 from pydantic import PositiveFloat
 
+from endstop.backends.expected import Restart, ServedModel
 from endstop.backends.options import parse_options
 from endstop.backends.outside.connection import CommonOptions, Connection, likeliest
 from endstop.backends.outside.dialect import Leg
@@ -14,7 +15,7 @@ from endstop.backends.outside.http_client import HttpClient
 from endstop.backends.outside.http_options import HttpOptions
 from endstop.backends.protocol import Opening
 from endstop.contract.completion import TopLogprobs
-from endstop.contract.errors import EngineError, EngineUnavailableError, SettingError
+from endstop.contract.errors import EngineError, EngineUnavailableError, RefusedError, SettingError
 from endstop.contract.sample import Chunk
 
 
@@ -74,6 +75,8 @@ class ServerConnection(Connection):
     route: str
     other_routes: tuple[str, ...] = ()  # that `start` may choose instead
     options: ServerOptions
+    is_routed = False  # whether the URL is a router's
+    _DONE = object()
 
     def __init__(self, opening: Opening) -> None:
         if opening.url is None:
@@ -82,10 +85,17 @@ class ServerConnection(Connection):
         self.options = parse_options(ServerOptions, self.name, opening.options)
         self.http = HttpClient(self.name, opening.url, self.options)
         self.model_name = self.options.served_model_name or self.checkpoint.model
+        self.description = self.http.description
+        # As of the last look for a restart.
+        self._anchor, self._times_refused = 0, 0
+        self._boot_id: str | None = None
 
     @abstractmethod
     def read(self, event: Any, reading: Reading) -> None:
         """Take in one event of a stream, or a whole reply."""
+
+    def read_done(self, reading: Reading) -> None:
+        """Called at the `[DONE]` of a stream that has had no finish reason."""
 
     def abandon(self, payload: dict[str, Any]) -> None:
         """Called for a leg left unfinished, after its connection was dropped."""
@@ -96,9 +106,71 @@ class ServerConnection(Connection):
     async def check_health(self) -> None:
         await self.http.check_health(self.options.health_timeout)
 
+    async def boot_id(self) -> str | None:
+        """Something that differs for each run of the server's process, if it tells any."""
+        return None
+
+    async def restart(self, was_lost: bool) -> Restart:
+        """A connection that has held shows that there was none, unless it only reaches a proxy."""
+        anchor, times_refused = await self.http.anchor(), self.http.times_refused
+        if anchor == self._anchor and not was_lost:
+            return Restart.NO
+        boot_id, was_down = await self.boot_id(), times_refused != self._times_refused
+        if boot_id and self._boot_id:
+            restart = Restart.NO if boot_id == self._boot_id else Restart.CERTAIN
+        else:
+            restart = Restart.CERTAIN if was_down else Restart.POSSIBLE
+        self._anchor, self._times_refused, self._boot_id = anchor, times_refused, boot_id
+        return restart
+
+    async def give_up_requests(self) -> None:
+        self.http.time_out_all()
+
+    async def info(self, *routes: str) -> dict[str, Any]:
+        """The JSON object at the first of these routes that the server gives us one at."""
+        for route in routes:
+            try:
+                if isinstance(reply := await self.http.json(route), dict):
+                    return reply
+            except EngineUnavailableError:
+                raise
+            except EngineError:
+                pass
+        return {}
+
+    async def router_workers(self) -> list[dict[str, Any]] | None:
+        """As sglang-router and vllm-router list them, or `None` if this is no router."""
+        workers = (await self.info("/workers")).get("workers")
+        self.is_routed = isinstance(workers, list)
+        return workers if self.is_routed else None
+
+    async def prepare_update(self, router_forwards: bool) -> None:
+        """A router would pass each step of an update to a worker of its own choice, or to none."""
+        workers = await self.router_workers() if self.is_routed else None
+        if workers is not None and not (router_forwards and len(workers) == 1):
+            raise RefusedError(
+                f"{self.http.url} is a router, which cannot update all of its workers. Give their "
+                "own URLs as a list, which Endstop pools."
+            )
+        # From now on, a request that is sent again could reach a restarted server unnoticed.
+        self.http.resends = False
+
+    @contextmanager
+    def expecting_its_replies(self) -> Iterator[None]:
+        try:
+            yield
+        except (LookupError, TypeError, AttributeError, ValueError) as error:
+            if isinstance(error, SettingError):
+                raise
+            raise self.http.errors.rubbish(
+                f"gave a reply that is not what {self.name} sends ({error!r}). "
+                "Is that the right backend?"
+            ) from error
+
     async def find_model(self) -> dict[str, Any]:
         """Settle `model_name` from /v1/models, and return that model's card."""
-        cards = {card["id"]: card for card in (await self.http.json("/v1/models"))["data"]}
+        with self.expecting_its_replies():
+            cards = {card["id"]: card for card in (await self.http.json("/v1/models"))["data"]}
         if not cards:
             raise self.http.unavailable("serves no model yet. Wait for it to load one.")
         bases = [name for name, card in cards.items() if not card.get("parent")]  # not LoRAs
@@ -110,40 +182,47 @@ class ServerConnection(Connection):
                     f"as one of: {', '.join(cards)}."
                 )
             self.model_name = bases[0]
-        return dict(cards[self.model_name])
+        card = cards[self.model_name]
+        self.served_model = ServedModel(self.model_name, str(card.get("root") or self.model_name))
+        return dict(card)
 
     async def tokenize_by_route(self, text: str) -> list[int]:
         body = {"model": self.model_name, "prompt": text, "add_special_tokens": False}
-        return list((await self.http.json("/tokenize", body))["tokens"])
+        with self.expecting_its_replies():
+            return list((await self.http.json("/tokenize", body))["tokens"])
 
-    async def run(self, leg: Leg) -> AsyncGenerator[Chunk, None]:
-        payload, reading = self.payload(leg), Reading(leg)
+    def run(self, leg: Leg) -> AsyncGenerator[Chunk, None]:
+        return self.send(self.route, self.payload(leg), leg)
+
+    async def send(self, route: str, payload: Any, leg: Leg) -> AsyncGenerator[Chunk, None]:
+        reading = Reading(leg)
         try:
-            if not leg.streamed:
-                self.read(await self.http.json(self.route, payload), reading)
-                reading.finished = True
-            else:
-                async with aclosing(self.http.events(self.route, payload)) as reads:
-                    async for events in reads:
-                        for event in events:
-                            self.read(event, reading)
-                        if reading.finished:
-                            break
-                        if reading.chunk.token_ids:
-                            yield reading.take()
-                    if not reading.finished:
-                        raise self.http.unavailable(
-                            "closed a stream before its end. Check its log."
-                        )
-                    with suppress(EngineUnavailableError):
-                        async for _ in reads:  # a reply read to its end frees its connection
-                            pass
-        except (KeyError, IndexError, TypeError, AttributeError) as error:
-            raise EngineError(
-                f"The reply from {self.http.url} is not what {self.name} sends ({error!r}). "
-                "Is that the right backend?"
-            ) from error
+            with self.expecting_its_replies():
+                if not leg.streamed:
+                    self.read(await self.http.json(route, payload), reading)
+                    reading.finished = True
+                else:
+                    async with aclosing(self.http.events(route, payload, self._DONE)) as reads:
+                        async for events in reads:
+                            self._read_events(events, reading)
+                            if reading.finished:
+                                break
+                            if reading.chunk.token_ids:
+                                yield reading.take()
+                        if not reading.finished:
+                            what = "closed a stream before its end. Check its log."
+                            raise self.http.unavailable(what)
+                        with suppress(EngineUnavailableError):
+                            async for _ in reads:  # a reply read to its end frees its connection
+                                pass
         finally:
             if not reading.finished:
                 self.abandon(payload)
         yield reading.chunk
+
+    def _read_events(self, events: Iterator[Any], reading: Reading) -> None:
+        for event in events:
+            if event is not self._DONE:
+                self.read(event, reading)
+            elif not reading.finished:
+                self.read_done(reading)

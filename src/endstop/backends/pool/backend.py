@@ -6,10 +6,11 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from endstop.backends.continuation import Lease, LeasingBackend, Retries, lease_from
-from endstop.backends.pool.replica import Replica, Update
+from endstop.backends.expected import Expected, Update
+from endstop.backends.pool.replica import Replica
 from endstop.backends.pool.routing import Router
 from endstop.backends.protocol import Backend, Job, Weights
-from endstop.contract.errors import EndstopError, EngineUnavailableError
+from endstop.contract.errors import EndstopError, EngineError, EngineUnavailableError
 
 _log = logging.getLogger("endstop")
 
@@ -19,22 +20,24 @@ class Pool(LeasingBackend):
 
     replays_seeds = False
 
-    def __init__(self, backends: Sequence[Backend], max_retries: int) -> None:
+    def __init__(self, backends: Sequence[Backend], max_retries: int, timeout: float) -> None:
         self.name = backends[0].name
-        self._replicas = list(map(Replica, backends))
-        self.retries = Retries(max_retries, spare_replicas=len(backends) - 1)
+        self._expected = Expected(is_pool=True)
+        self._replicas = [Replica(backend, self._expected) for backend in backends]
+        self.retries = Retries(max_retries, timeout, spare_replicas=len(backends) - 1)
         self._router = Router()
-        self._update: Update | None = None
 
     async def start(self) -> None:
         outcomes = await asyncio.gather(*map(self._revive, self._replicas), return_exceptions=True)
         errors = [each for each in outcomes if each is not None]
         for error in errors:
-            # One that is down may come up later. One that serves another model may not.
-            if not isinstance(error, EngineUnavailableError) or len(errors) == len(outcomes):
+            # One that is down or gives rubbish may recover. Another model is a mistake.
+            may_recover = isinstance(error, EngineUnavailableError) or (
+                isinstance(error, EngineError) and error.is_engines_fault
+            )
+            if not may_recover or len(errors) == len(outcomes):
                 raise error
             _log.warning("Starting without a replica: %s", error)
-        self.context_length = min(r.backend.context_length for r in self._replicas if r.is_up)
 
     async def close(self) -> None:
         for replica in self._replicas:
@@ -50,18 +53,24 @@ class Pool(LeasingBackend):
         except EngineUnavailableError as error:
             replica.note_failure(error)
             raise
+        except EngineError as error:
+            if not error.is_engines_fault and await replica.is_serving():
+                raise
+            replica.leave_out(error)
+            raise EngineUnavailableError(str(error)) from error
 
     async def update_weights(self, weights: Weights, version: str) -> None:
         """A replica that is down gets them before it serves again."""
-        up, earlier = await self._up(), self._update
-        update = self._update = Update(weights, version)
-        outcomes = await asyncio.gather(*(each.take(update) for each in up), return_exceptions=True)
-        errors = dict(zip(up, outcomes, strict=True))
-        if not any(replica.update is update for replica in self._replicas):
-            self._update = earlier
+        update = Update(weights, version)
+        # If none is up, it may be for lack of these very weights.
+        takers = [replica for replica in self._replicas if replica.is_up] or self._replicas
+        takes = (replica.take(update) for replica in takers)
+        outcomes = await asyncio.gather(*takes, return_exceptions=True)
+        if all(outcomes):
             raise next(filter(None, outcomes))
+        errors = dict(zip(takers, outcomes, strict=True))
         for replica in self._replicas:
-            if replica.is_up and replica.update is not update:
+            if replica.is_up and replica.held.update is not self._expected.update:
                 replica.leave_out(errors.get(replica) or "it missed a weight update")
 
     async def _up(self) -> list[Replica]:
@@ -89,6 +98,5 @@ class Pool(LeasingBackend):
 
     async def _revive(self, replica: Replica) -> None:
         await replica.connect()
-        while self._update and replica.update is not self._update:
-            await replica.take(self._update)
         replica.is_up = True
+        self.context_length = min(r.backend.context_length for r in self._replicas if r.is_up)

@@ -6,33 +6,29 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
-from endstop.backends.protocol import Backend, Checkable, Weights, updatable
+from endstop.backends.expected import Expected, HeldWeights, Restart, Update
+from endstop.backends.outside.backend import OutsideBackend
+from endstop.backends.protocol import Backend, Checkable, updatable
 from endstop.contract.errors import EngineUnavailableError
 
 _log = logging.getLogger("endstop")
 SECONDS_BETWEEN_CHECKS = 2.0
 
 
-@dataclass(frozen=True, eq=False)
-class Update:
-    """One weight update, which every replica must take."""
-
-    weights: Weights
-    version: str
-
-
 class Replica:
     """One server of a pool, with its load and its health."""
 
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+    def __init__(self, backend: Backend, expected: Expected | None = None) -> None:
+        self.backend, expected = backend, expected or Expected()
+        # An outside engine proves itself. For another package's backend, `connect` does that.
+        self._outside = backend if isinstance(backend, OutsideBackend) else None
+        self.held = self._outside.weights.held if self._outside else HeldWeights("It", expected)
+        self.held.expected = expected
         self.is_up = False
         self.load = 0
         self.last_given = self.last_failed = -math.inf
         self.why_down = ""
-        self.update: Update | None = None  # the last one that it took
         self.revival: asyncio.Task[None] | None = None
         self._watcher: asyncio.Task[None] | None = None
 
@@ -55,14 +51,24 @@ class Replica:
         """It may have restarted since it was last up, and so lost its weights."""
         with self.in_use() as backend:
             await backend.start()
-            if self.update:
-                held = await backend.weight_version() if isinstance(backend, Checkable) else None
-                self.update = self.update if held == self.update.version else None
+            if self._outside is None and self.held.expected.update:
+                version = await backend.weight_version() if isinstance(backend, Checkable) else None
+                self.held.observe(version, Restart.POSSIBLE if version else Restart.CERTAIN)
+            while update := self.held.missing_update():
+                await self.take(update)
 
     async def take(self, update: Update) -> None:
         with self.in_use() as backend:
-            await updatable(backend).update_weights(update.weights, update.version)
-        self.update = update
+            if self._outside:
+                await self._outside.take(update)
+            else:
+                await updatable(backend).update_weights(update.weights, update.version)
+                self.held.took(update)
+
+    async def is_serving(self) -> bool:
+        """After it has refused a request: whether it serves others."""
+        with self.in_use():
+            return self._outside is None or await self._outside.is_serving()
 
     def leave_out(self, cause: object) -> None:
         _log.log(logging.WARNING if self.is_up else logging.INFO, "A replica is down: %s", cause)
@@ -70,8 +76,7 @@ class Replica:
 
     def note_failure(self, error: EngineUnavailableError) -> None:
         self.last_failed = time.monotonic()
-        # Any other status means that it is up: it is busy, or the request may be at fault.
-        if error.status in (None, 502, 503, 504):
+        if error.is_lost:
             self.leave_out(error)
 
     async def close(self) -> None:
