@@ -2,13 +2,14 @@
 
 import shutil
 import tempfile
+import threading
 import time
 import warnings
 from dataclasses import replace
 
 from safetensors.numpy import load_file, save_file
 
-from endstop import Request
+from endstop import EngineError, Request
 from endstop.diagnose.case import Outcome, Staged
 from endstop.diagnose.cases import CASES
 from endstop.diagnose.probe import PERIOD, Probe
@@ -82,6 +83,32 @@ def check_weight_updates(llm, probe_folder):
             assert (done.text, done.weight_versions) == ("bb", [whole]), done
     finally:
         llm.update_weights(probe_folder)
+
+
+def check_failed_update(llm, probe_folder):
+    """The folder looks whole. Its first tensors load and echo b for a, and its last does not fit."""
+    with tempfile.TemporaryDirectory() as changed:
+        shutil.copytree(probe_folder, changed, dirs_exist_ok=True)
+        weights = load_file(f"{changed}/model.safetensors")
+        weights["model.embed_tokens.weight"][97] = weights["model.embed_tokens.weight"][98]
+        weights["model.norm.weight"] = weights["model.norm.weight"][:3]
+        save_file(weights, f"{changed}/model.safetensors", {"format": "pt"})
+        version, failure = llm.update_weights(probe_folder), None
+        try:
+            llm.update_weights(changed, "broken")
+        except EngineError as error:
+            failure = error
+    assert failure, "the engine took a tensor of the wrong shape"
+    [done] = llm.generate(script("aa"), max_tokens=2)
+    assert (done.text, done.weight_versions[0]["version"]) == ("aa", version), done
+
+
+def check_pause(llm, pause, resume):
+    """The pause outlasts the retries."""
+    pause()
+    (timer := threading.Timer(2, resume)).start()
+    assert llm.generate(script("hi"), max_tokens=2)[0].text == "hi"
+    timer.join()
 
 
 def check_cache_salt(llm, cached_tokens):

@@ -9,6 +9,8 @@ from endstop.diagnose.suite import run_suite
 from testbed import launch
 from tests.engines.behaviours import (
     check_cache_salt,
+    check_failed_update,
+    check_pause,
     check_weight_updates,
     crowded_differences,
     script,
@@ -46,8 +48,15 @@ def vllm(folder):
             metric("generation_tokens"),
         )
         check_cache_salt(llm, metric("prefix_cache_hits"))
-        check_wrapping(folder, "vllm", llm.backend.connection.engine)
+        check_wrapping(folder, "vllm", engine := llm.backend.connection.engine)
         check_weight_updates(llm, folder)
+        check_failed_update(llm, folder)
+
+        def on_its_loop(method):
+            loop = engine.output_handler.get_loop()
+            return lambda: asyncio.run_coroutine_threadsafe(method(), loop).result()
+
+        check_pause(llm, *map(on_its_loop, (engine.pause_generation, engine.resume_generation)))
 
 
 def sglang(folder):

@@ -21,6 +21,8 @@ from endstop.diagnose.suite import run_suite
 from testbed.launch import serve
 from tests.engines.behaviours import (
     check_cache_salt,
+    check_failed_update,
+    check_pause,
     check_weight_updates,
     crowded_differences,
     script,
@@ -196,9 +198,21 @@ def test_check_finds_the_known_differences_and_harms_no_server(server, endstop, 
 def test_update_weights_from_a_folder(server, probe_folder):
     if server.backend in ("vllm", "sglang"):
         check_weight_updates(server.llm, probe_folder)
+        if server.name == "vllm":  # SGLang's scheduler ends on a tensor that does not fit
+            check_failed_update(server.llm, probe_folder)
     else:
         with pytest.raises(ValueError, match="refuses these weights"):
             server.llm.update_weights(probe_folder)
+
+
+def test_a_paused_engine_is_waited_for(server):
+    if server.name not in ("vllm", "vllm-tokens-only"):
+        pytest.skip("the others hold a request while they are paused")
+
+    def post(route):
+        return lambda: urllib.request.urlopen(server.url + route, b"").close()
+
+    check_pause(server.llm, post("/pause"), post("/resume"))
 
 
 def test_a_replica_killed_in_mid_stream_costs_nothing(server, probe_folder, tmp_path):

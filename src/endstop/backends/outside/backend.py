@@ -67,7 +67,7 @@ class OutsideBackend(LeasingBackend):
         self._modes: list[str | None] = []  # the probed logprob mode, once there is one
         # What the next proof must settle.
         self._proved_at = 0.0
-        self._is_doubted = self._was_lost = self._must_give_a_token = False
+        self._is_doubted = self._answered_wrongly = self._must_give_a_token = False
         self._is_known, self._restart = False, Restart.NO
 
     async def start(self) -> None:
@@ -88,7 +88,7 @@ class OutsideBackend(LeasingBackend):
         try:
             await self.connection.check_health()
         except EngineUnavailableError as error:
-            self._why_down, self._was_lost = str(error), True
+            self._why_down = str(error)
             raise
 
     async def weight_version(self) -> str | None:
@@ -168,9 +168,10 @@ class OutsideBackend(LeasingBackend):
     def _note_failure(self, error: EngineError) -> None:
         if isinstance(error, EnginePausedError) or error.is_engines_fault:
             self._is_doubted = self._must_give_a_token = True
-            self._was_lost |= error.is_engines_fault
+            self._answered_wrongly |= error.is_engines_fault
         elif isinstance(error, EngineUnavailableError) and error.is_lost:
-            self._is_doubted = self._was_lost = True
+            self._is_doubted = True
+            self._answered_wrongly |= error.status is not None
         self._is_doubted |= self.weights.why_broken is not None
 
     async def _await_proof(self) -> None:
@@ -195,15 +196,15 @@ class OutsideBackend(LeasingBackend):
                 elif self._proved_at:  # at the start, it may be the options that are wrong
                     raise engine_fault(str(error)) from None
                 raise
-            self._is_doubted, self._must_give_a_token = self._was_lost, False
+            self._is_doubted, self._must_give_a_token = self._answered_wrongly, False
             self._proved_at = time.monotonic()
 
     async def _observe(self) -> None:
-        was_lost, self._was_lost = self._was_lost, False
+        answered_wrongly, self._answered_wrongly = self._answered_wrongly, False
         try:
-            restart = await self.connection.restart(was_lost)
+            restart = await self.connection.restart(answered_wrongly)
         except BaseException:
-            self._was_lost |= was_lost
+            self._answered_wrongly |= answered_wrongly
             raise
         self._restart = max(self._restart, restart)
         if restart is not Restart.NO or not self._is_known:

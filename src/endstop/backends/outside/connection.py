@@ -46,8 +46,11 @@ class Connection(ABC):
     async def start(self) -> None:  # noqa: B027
         """Find out the engine's features. Called again whenever it may have restarted."""
 
-    async def restart(self, was_lost: bool) -> Restart:
-        """Whether it has restarted since the last call. `was_lost`: requests have failed since."""
+    async def restart(self, answered_wrongly: bool) -> Restart:
+        """Whether it has restarted since the last call.
+
+        `answered_wrongly` means rubbish or a 502 to 504 since then, as a proxy gives in a restart.
+        """
         return Restart.NO
 
     async def close(self) -> None:  # noqa: B027

@@ -110,10 +110,10 @@ class ServerConnection(Connection):
         """Something that differs for each run of the server's process, if it tells any."""
         return None
 
-    async def restart(self, was_lost: bool) -> Restart:
+    async def restart(self, answered_wrongly: bool) -> Restart:
         """A connection that has held shows that there was none, unless it only reaches a proxy."""
         anchor, times_refused = await self.http.anchor(), self.http.times_refused
-        if anchor == self._anchor and not was_lost:
+        if anchor == self._anchor and not answered_wrongly:
             return Restart.NO
         boot_id, was_down = await self.boot_id(), times_refused != self._times_refused
         if boot_id and self._boot_id:
