@@ -86,7 +86,7 @@ def check_weight_updates(llm, probe_folder):
 
 
 def check_failed_update(llm, probe_folder):
-    """The folder looks whole. Its first tensors load and echo b for a, and its last does not fit."""
+    """The folder looks whole. Its first tensor echoes b for a, and its last does not fit."""
     with tempfile.TemporaryDirectory() as changed:
         shutil.copytree(probe_folder, changed, dirs_exist_ok=True)
         weights = load_file(f"{changed}/model.safetensors")
