@@ -135,14 +135,14 @@ def dequantized(given: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def _from_mxfp4(blocks: torch.Tensor, scales: torch.Tensor) -> Any:
+def _from_mxfp4(packed: torch.Tensor, scales: torch.Tensor) -> Any:
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    return convert_moe_packed_tensors(blocks, scales)
+    return convert_moe_packed_tensors(packed, scales)
 
 
-def _from_fp8(weight: torch.Tensor, scales: torch.Tensor) -> Any:
+def _from_fp8(packed: torch.Tensor, scales: torch.Tensor) -> Any:
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
-    pair = {"weight": [weight], "weight_scale_inv": [scales]}
+    pair = {"weight": [packed], "weight_scale_inv": [scales]}
     return Fp8Dequantize(None).convert(pair, full_layer_name="weight")["weight"]
