@@ -2,6 +2,7 @@ import json
 import shlex
 import subprocess
 import threading
+from contextlib import suppress
 from html.parser import HTMLParser
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -9,6 +10,7 @@ import pytest
 
 from endstop import LLM, Checkpoint, EngineError, EngineUnavailableError
 from endstop.backends.outside.server_connection import ServerOptions
+from endstop.diagnose.case import LeftOutError
 from endstop.diagnose.raw_server import RawServer
 from endstop.diagnose.suite import run_suite
 from tests.support.fake_vllm import FakeVllm, serving
@@ -20,17 +22,24 @@ SCRIPT = "<script>alert(1)</script>"
 
 @pytest.fixture(scope="module")
 def broken(server):
-    """A proxy to a sound server. `edit(route, body)` spoils requests, and `spoil` replies."""
+    """A proxy to a sound server. `edit(route, body)` spoils requests, and `spoil` replies.
+
+    `pages` are its own answers to GET.
+    """
 
     class Proxy(BaseHTTPRequestHandler):
-        edit = spoil = None
+        edit = spoil = pages = None
 
         def do_GET(self):
-            self.answer(*server.send(self.path))
+            page = Proxy.pages.get(self.path)
+            self.answer(*((200, page) if page else server.send(self.path)))
 
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            status, reply = server.send(self.path, Proxy.edit(self.path, body))
+            if (body := Proxy.edit(self.path, body)) is None:
+                self.rfile.read()  # silent until the client gives up
+                return
+            status, reply = server.send(self.path, body)
             self.answer(status, Proxy.spoil(reply))
 
         def answer(self, status, reply):
@@ -47,7 +56,8 @@ def broken(server):
     with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
         threading.Thread(target=proxy.serve_forever, daemon=True).start()
 
-        def with_fault(edit=lambda route, body: body, spoil=lambda reply: reply):
+        def with_fault(edit=lambda route, body: body, spoil=lambda reply: reply, pages=None):
+            Proxy.pages = pages or {}
             Proxy.edit, Proxy.spoil = staticmethod(edit), staticmethod(spoil)
             return f"http://127.0.0.1:{proxy.server_port}"
 
@@ -105,6 +115,116 @@ def test_a_broken_server_is_caught(broken, probe_checkpoint, group):
     with RawServer(probe_checkpoint, broken(**FAULTS[group]), "vllm", ServerOptions()) as raw:
         statuses = {each.status for each in run_suite(raw, only=group)}
     assert ("refused" if group == "top_k spellings" else "differs") in statuses
+
+
+def on_the_token_route(change):
+    def edit(route, body):
+        if "sampling_params" in body:
+            change(body["sampling_params"])
+        return body
+
+    return {"edit": edit}
+
+
+def with_the_sampled_token_first(reply):
+    """As vLLM 0.25 does: [sampled, top 1..k], cut to k entries."""
+    for choice in reply["choices"] if isinstance(reply, dict) else ():
+        for row in (choice.get("logprobs") or {}).get("content") or ():
+            k = 2 + (len(choice["token_ids"]) == 2)  # what each of the two cases asks for
+            tops, sampled = row["top_logprobs"], row | {"top_logprobs": []}
+            others = [each for each in tops if each["logprob"] != row["logprob"]]
+            row["top_logprobs"] = [sampled, *others][:k]
+    return reply
+
+
+def with_one_seed(route, body):
+    return {"seed": 42} | body
+
+
+def with_equal_choices(reply):
+    if len(reply["choices"]) == 4:
+        reply["choices"][3] = reply["choices"][0]
+    return reply
+
+
+def without_patterns(route, body):
+    if "pattern" in json.dumps(body):
+        del body["structured_outputs"]["json"]["pattern"]
+    return body
+
+
+@pytest.mark.parametrize(
+    ("group", "name", "fault"),
+    [
+        ("bans and penalties", "logit_bias", on_the_token_route(lambda p: p.pop("logit_bias", 0))),
+        (
+            "logprobs",
+            "top logprobs beside an unlikely token",
+            {"spoil": with_the_sampled_token_first},
+        ),
+        ("seeds", "unseeded requests share no sample", {"edit": with_one_seed}),
+        ("seeds", "an unseeded group has no equal samples", {"spoil": with_equal_choices}),
+        ("grammar endings", "a schema with a pattern", {"edit": without_patterns}),
+    ],
+)
+def test_a_deployed_fault_is_caught_by_its_case_alone(broken, probe_checkpoint, group, name, fault):
+    with RawServer(probe_checkpoint, broken(**fault), "vllm", ServerOptions()) as raw:
+        found = [each.name for each in run_suite(raw, only=group) if each.status == "differs"]
+    assert found == [name]
+
+
+@pytest.mark.parametrize(
+    ("backend", "info", "is_deterministic", "is_sent"),
+    [
+        ("sglang", {"version": "0.5.12", "enable_deterministic_inference": True}, True, False),
+        ("sglang", {"version": "1.0.1", "enable_deterministic_inference": True}, True, True),
+        ("dynamo", None, True, False),
+        ("openai", None, True, False),
+        ("openai", None, False, True),
+    ],
+)
+def test_min_p_is_not_sent_to_what_may_be_a_deterministic_sglang_0_5(
+    broken, probe_checkpoint, backend, info, is_deterministic, is_sent
+):
+    received = set()
+
+    def edit(route, body):
+        received.update(body)
+        body.pop("nvext", None)
+        return with_one_seed(route, body) if is_deterministic else body
+
+    url = broken(edit, pages={"/server_info": info})
+    with RawServer(probe_checkpoint, url, backend, ServerOptions()) as raw, suppress(LeftOutError):
+        raw.ask([1], {"max_tokens": 1, "min_p": 0.1})
+    assert ("min_p" in received) == is_sent
+
+
+@pytest.mark.parametrize(
+    ("model_info", "backend"), [({"is_generation": True}, "sglang"), (None, "openai")]
+)
+def test_the_engine_behind_sglang_router_is_recognised(
+    broken, probe_checkpoint, model_info, backend
+):
+    pages = {
+        "/v1/models": {"data": [{"id": "probe", "owned_by": "local"}]},
+        "/get_server_info": {"router_manager": True},
+        "/get_model_info": model_info,
+    }
+    with RawServer(probe_checkpoint, broken(pages=pages), None, ServerOptions()) as raw:
+        assert raw.backend == backend
+
+
+def test_a_time_out_keeps_the_finished_cases(endstop, broken, probe_folder, tmp_path):
+    url = broken(lambda route, body: None if body.get("stop") == ["\n"] else body)
+    command = ("check", probe_folder, "--url", url, "--option=timeout=2", "--option=max_retries=0")
+    done = endstop(*command, "--json", "--html", tmp_path / "page.html")
+    report = json.loads(done.out)
+    assert (done.status, [case["engine"]["status"] for case in report["cases"]]) == (
+        2,
+        ["same"] * 3,
+    )
+    assert "text shares the stop's token" in report["incomplete"]
+    assert "The check stopped" in (tmp_path / "page.html").read_text()
 
 
 def test_the_curl_line_the_baseline_and_the_html(endstop, broken, probe_folder, tmp_path):

@@ -11,7 +11,7 @@ from rich.table import Table
 from endstop.backends.adapters import OUTSIDE_ENGINES
 from endstop.backends.options import parse_options
 from endstop.cli import flags, terminal
-from endstop.contract.errors import EngineError
+from endstop.contract.errors import EngineError, EngineUnavailableError
 from endstop.llm import LLM
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def check(
 
     accepted = differences(read_report(baseline)) if baseline else set()
     others = list(map(read_report, beside or ()))
-    report = _run(flags.llm_arguments(model, model_options))
+    report, interruption = _run(flags.llm_arguments(model, model_options))
     new = differences(report) - accepted
     if as_json:
         print(json.dumps(report, indent=1))
@@ -50,11 +50,14 @@ def check(
         _show(report, new)
     if html:
         html.write_text(html_report([report, *others]), encoding="utf-8", errors="backslashreplace")
+    if interruption:
+        raise interruption
     if new:
         raise typer.Exit(terminal.EXIT_SOME_FAILED)
 
 
-def _run(arguments: dict[str, Any]) -> "Report":
+def _run(arguments: dict[str, Any]) -> tuple["Report", EngineUnavailableError | None]:
+    """If the server falls silent, the report has the cases that were finished by then."""
     from endstop.backends.outside.server_connection import ServerOptions
     from endstop.diagnose.case import LeftOutError
     from endstop.diagnose.learned import learn_trials
@@ -62,7 +65,7 @@ def _run(arguments: dict[str, Any]) -> "Report":
     from endstop.diagnose.raw_server import ANY_SERVER, RawServer
     from endstop.diagnose.report import make_report
     from endstop.diagnose.subject import Subject, ThroughEndstop
-    from endstop.diagnose.suite import run_suite
+    from endstop.diagnose.suite import Finding, run_suite
 
     checkpoint = flags.load_checkpoint(arguments)
     backend, url = arguments["backend"], arguments["url"]
@@ -87,9 +90,19 @@ def _run(arguments: dict[str, Any]) -> "Report":
             raise EngineError(
                 f"Nothing can be checked: {error}. Serve the probe instead."
             ) from None
-        with terminal.console.status("Checking"):
-            columns = {name: list(run_suite(each, learned)) for name, each in subjects.items()}
-    return make_report(checkpoint.model, backend, url, columns)
+        columns: dict[str, list[Finding]] = {}
+        interruption = None
+        try:
+            with terminal.console.status("Checking"):
+                for name, subject in subjects.items():
+                    for finding in run_suite(subject, learned):
+                        columns.setdefault(name, []).append(finding)
+        except EngineUnavailableError as error:
+            if not columns:
+                raise
+            interruption = error
+    report = make_report(checkpoint.model, backend, url, columns)
+    return report | ({"incomplete": str(interruption)} if interruption else {}), interruption
 
 
 def _show(report: "Report", new: set[tuple[str, str, str]]) -> None:
@@ -98,13 +111,13 @@ def _show(report: "Report", new: set[tuple[str, str, str]]) -> None:
     columns = [column for column in COLUMNS if column in report["cases"][0]]
     table = Table("Group", "Case", *(COLUMNS[column] for column in columns), box=None)
     for case in report["cases"]:
-        statuses = [case[column]["status"] for column in columns]
+        statuses = [case[column]["status"] if column in case else "" for column in columns]
         styled = [terminal.text(status, _STYLES.get(status, "dim")) for status in statuses]
         table.add_row(case["group"], case["name"], *styled)
     terminal.output.print(table)
     for case in report["cases"]:
         for column in columns:
-            if (case["name"], column, (cell := case[column])["status"]) in new:
+            if (cell := case.get(column)) and (case["name"], column, cell["status"]) in new:
                 terminal.show(f"\n{case['name']} ({COLUMNS[column].lower()}): {cell['status']}")
                 for key in ("expected", "actual", "harm", "curl"):
                     if key in cell:
@@ -112,7 +125,7 @@ def _show(report: "Report", new: set[tuple[str, str, str]]) -> None:
     terminal.show("")
     for column in columns:
         terminal.show(f"{COLUMNS[column]}: {tally(report, column)}")
-        cells = [case[column] for case in report["cases"]]
+        cells = [case[column] for case in report["cases"] if column in case]
         reasons = [cell["actual"] for cell in cells if cell["status"] == "left out"]
         for reason in dict.fromkeys(reasons):
             terminal.show(f"  {reasons.count(reason)} left out: {reason}")

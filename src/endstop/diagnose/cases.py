@@ -10,6 +10,7 @@ _SHOW_STOP = {"include_stop_str_in_output": True}
 _SHOW_SPECIAL = {"skip_special_tokens": False}
 _UNUSED_IDS = [bytes([byte]) for byte in range(100, 250) if byte != ord("~")]
 _FLAG = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"]}
+_PATTERN = {"type": "string", "pattern": "^a[b]$"}
 
 
 def _group(group: str, *rows: tuple) -> list[Case]:  # type: ignore[type-arg]
@@ -133,6 +134,7 @@ CASES = [
          2, "ab"),
         ("a JSON schema", [*'{"a": ', "true", "}", EOS], {"json_schema": _FLAG},
          9, '{"a": true}', EOS),
+        ("a schema with a pattern", [*'"ac"', EOS], {"json_schema": _PATTERN}, 0, '"ab"', EOS),
         ("an EBNF grammar", ["(", "b", ")", EOS], {"grammar": 'root ::= "(" [a] ")"'},
          0, "(a)", EOS),
         ("a special token is not text", [SPECIAL, EOS], {"regex": "[^\a]+"},

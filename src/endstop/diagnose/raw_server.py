@@ -1,6 +1,7 @@
 """An OpenAI-compatible server as it is: nothing is corrected on the way there or back."""
 
 import asyncio
+import copy
 import json
 import re
 import shlex
@@ -15,16 +16,20 @@ from endstop.checkpoint import Checkpoint
 from endstop.contract.errors import EngineError, RefusedError
 from endstop.contract.params import CONSTRAINTS
 from endstop.diagnose.case import LeftOutError, Trial
+from endstop.diagnose.probe import PERIOD, Probe, is_probe
 from endstop.diagnose.subject import Answer, Settings, derendered_text
+from endstop.diagnose.token_routes import TOKEN_ROUTES, TokenRoute
 from endstop.server.choice_delta import likeliest_by_text
 
 _T = TypeVar("_T")
 ANY_SERVER, _ROUTE = "openai", "/v1/completions"
 _RAW_APIS = {name: load_adapter(name).raw_api for name in OUTSIDE_ENGINES}
+_MAY_BE_SGLANG = ("sglang", "dynamo", ANY_SERVER)
+_WITNESSES = 16  # requests at once, so that they reach each worker behind a router
 
 
 class RawServer:
-    """A server's own /v1/completions, as the contract suite's subject."""
+    """A server's own /v1/completions or token route, as the contract suite's subject."""
 
     tells_stop_reason = False  # each engine spells it its own way, and some not at all
 
@@ -37,13 +42,19 @@ class RawServer:
         self._runner = asyncio.Runner()
         self.url, self.backend = self._http.url, backend or ANY_SERVER
         self._model, self._finds_backend = options.served_model_name, backend is None
+        self._token_route: TokenRoute | None = None  # in place of /v1/completions
+        self._dies_of_min_p: bool | None = None
 
     def __enter__(self) -> "RawServer":
         try:
-            listing = self._runner.run(self._http.optional("/v1/models")) or {}
+            self._recognise()
         except BaseException:
             self.__exit__()
             raise
+        return self
+
+    def _recognise(self) -> None:
+        listing = self._runner.run(self._http.optional("/v1/models")) or {}
         cards = {card["id"]: card for card in listing.get("data") or ()}
         name = self.checkpoint.model
         self._model = self._model or (name if name in cards else next(iter(cards), name))
@@ -51,23 +62,53 @@ class RawServer:
             owner = cards.get(self._model, {}).get("owned_by")
             known = [engine for engine, api in _RAW_APIS.items() if owner in api.owners]
             self.backend = known[0] if known else ANY_SERVER
-        return self
+        # sglang-router calls itself the owner, and takes ids only on the token route.
+        if (
+            self.backend in ("sglang", ANY_SERVER)
+            and "router_manager" in self._about("/get_server_info")
+            and (self.backend == "sglang" or self._finds_backend)
+            and "is_generation" in self._about("/get_model_info")
+        ):
+            self.backend, self._token_route = "sglang", TOKEN_ROUTES["sglang"]
+
+    def _about(self, route: str) -> dict[str, Any]:
+        """Empty if the server does not have the route, or keeps it from us."""
+        try:
+            reply = self._runner.run(self._http.json(route))
+        except EngineError:
+            return {}
+        return reply if isinstance(reply, dict) else {}
+
+    def by_token_route(self) -> "RawServer | None":
+        """The same server by its route for token ids, if that is a second way in."""
+        if self._token_route or self.backend not in TOKEN_ROUTES:
+            return None
+        other = copy.copy(self)
+        other._token_route = TOKEN_ROUTES[self.backend]
+        return other
 
     def __exit__(self, *exception: object) -> None:
         self._runner.run(self._http.close())
         self._runner.close()
 
     def ask(self, prompt: list[int], settings: Settings, repeats: int = 1) -> list[Answer]:
-        body = self._body(prompt, settings)
+        body, route = self._body(prompt, settings), self._token_route
+        path, post = (route.path, self._http.optional) if route else (_ROUTE, self._http.json)
 
         async def replies() -> list[Any]:
-            return await asyncio.gather(*(self._http.json(_ROUTE, body) for _ in range(repeats)))
+            return await asyncio.gather(*(post(path, body) for _ in range(repeats)))
 
-        whole = self._run(_ROUTE, body, replies())
+        whole = self._run(path, body, replies())
+        if route:
+            if None in whole:
+                raise LeftOutError(f"it has no {path}")
+            return [each for reply in whole for each in route.answers(reply, self.checkpoint)]
         each = [(r | {"choices": [c]}, len(r["choices"]) == 1) for r in whole for c in r["choices"]]
         return [_answer([reply], prompt, alone) for reply, alone in each]
 
     def ask_streamed(self, prompt: list[int], settings: Settings) -> Answer:
+        if self._token_route:
+            raise LeftOutError("a token route's own stream is not read")
         body = self._body(prompt, settings) | {"stream": True}
 
         async def events() -> list[Any]:
@@ -97,7 +138,9 @@ class RawServer:
                 raise LeftOutError(
                     f"not sent: {hazard}" + ", and the server's kind is not known" * is_unknown
                 )
-        body = {"model": self._model, "prompt": prompt, **settings}
+        if settings.get("min_p") and self._may_die_of_min_p():
+            raise LeftOutError("not sent: min_p kills a deterministic SGLang 0.5, as this may be")
+        body = dict(settings)
         if body.pop("logprobs_mode", "raw") != "raw":
             raise LeftOutError("a request cannot choose the mode")
         if body.get("logprobs") == 0:
@@ -106,7 +149,27 @@ class RawServer:
             if (fields := api.constraint(name, body.pop(name))) is None:
                 raise LeftOutError(f"it has no known field for this {name}")
             body |= fields
-        return {api.renamed.get(k, k): value for k, value in body.items()} | api.added(body)
+        spelled = {api.renamed.get(name, name): value for name, value in body.items()}
+        if self._token_route:
+            return dict(self._token_route.body(self._model, prompt, spelled))
+        return {"model": self._model, "prompt": prompt} | spelled | api.added(body)
+
+    def _may_die_of_min_p(self) -> bool:
+        if self._dies_of_min_p is None:
+            self._dies_of_min_p = self.backend in _MAY_BE_SGLANG and self._may_be_deterministic_0x()
+        return self._dies_of_min_p
+
+    def _may_be_deterministic_0x(self) -> bool:
+        info = self._about("/server_info") or self._about("/get_server_info")
+        if "enable_deterministic_inference" in info:
+            is_0x = str(info.get("version", "0.")).startswith("0.")
+            return is_0x and bool(info["enable_deterministic_inference"])
+        if not is_probe(self.checkpoint):
+            return True
+        # A front end hides the flags. That mode shows by giving unseeded requests one seed.
+        settings = {"temperature": 1, "top_p": 1, "max_tokens": PERIOD}
+        rolls = self.ask([Probe(self.checkpoint).die] * PERIOD, settings, _WITNESSES)
+        return len({each.text for each in rolls}) < _WITNESSES
 
     def _curl(self, route: str, body: dict[str, Any]) -> str:
         """Secrets stay out of it: a header's value is a shell variable."""

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Any, Literal
 
+from endstop.checkpoint import Checkpoint
 from endstop.contract.errors import EndstopError, EngineUnavailableError, RefusedError
 from endstop.diagnose.case import Case, LeftOutError, Staged, Trial
 from endstop.diagnose.cases import CASES, DERENDERED
@@ -20,6 +21,9 @@ Status = Literal["same", "refused", "approximate", "differs", "left out"]
 _ROLLS = 16  # requests of PERIOD draws each
 _LOGPROB_TOLERANCE = 0.02  # bfloat16 stays inside it, and the modes lie 0.09 or more apart
 _MODES = ("raw", "tempered", "processed")
+_BESIDE_UNLIKELY = "top logprobs beside an unlikely token"
+# A token route has code of its own for these, in the engine and in a router.
+_ON_BOTH_ROUTES = {"bans and penalties", "filters", "seeds", "top logprobs", _BESIDE_UNLIKELY}
 _NEEDS_THE_PROBE = "it needs a server with the probe checkpoint"
 _FACES = [face.decode() for face in DIE_FACES]
 _CHANCES = dict(zip(_FACES, DIE_FACES.values(), strict=True))
@@ -45,15 +49,22 @@ def run_suite(
 ) -> Iterator[Finding]:
     """`learned` holds what can be run if the model is not the probe. `only` names one group."""
     asked: Any = subject if hasattr(subject, "ask") else ThroughEndstop(subject)
-    for group, name, compare in _comparisons(asked, learned or {}):
-        if only in (None, group):
-            yield _judge(asked, group, name, compare)
+    by_tokens = asked.by_token_route() if hasattr(asked, "by_token_route") else None
+    for group, name, compare in _comparisons(asked.checkpoint, learned or {}):
+        if only not in (None, group):
+            continue
+        finding = _judge(asked, group, name, compare)
+        if by_tokens and finding.status == "same" and {group, name} & _ON_BOTH_ROUTES:
+            second = _judge(by_tokens, group, name, compare)
+            if second.status not in ("same", "left out"):
+                finding = replace(second, actual=f"on the token route: {second.actual}")
+        yield finding
 
 
 def _comparisons(
-    asked: Subject, learned: dict[str, Trial]
+    checkpoint: Checkpoint, learned: dict[str, Trial]
 ) -> Iterator[tuple[str, str, Callable[..., _Comparison]]]:
-    probe = Probe(asked.checkpoint) if is_probe(asked.checkpoint) else None
+    probe = Probe(checkpoint) if is_probe(checkpoint) else None
 
     def trial_of(case: Case) -> Trial:
         if probe:
@@ -62,30 +73,36 @@ def _comparisons(
             raise LeftOutError(_NEEDS_THE_PROBE)
         return learned[case.name]
 
-    def on_the_probe(compare: Callable[..., _Comparison], *arguments: Any) -> _Comparison:
-        if probe is None:
-            raise LeftOutError(_NEEDS_THE_PROBE)
-        return compare(asked, probe, *arguments)
+    def on_the_probe(compare: Callable[..., _Comparison], *arguments: Any) -> Callable[..., Any]:
+        def run(asked: Subject) -> _Comparison:
+            if probe is None:
+                raise LeftOutError(_NEEDS_THE_PROBE)
+            return compare(asked, probe, *arguments)
+
+        return run
 
     for case in CASES:
-        yield (case.group, case.name, lambda c=case: _scripted(asked, trial_of(c), c.group))
+        yield (case.group, case.name, lambda asked, c=case: _scripted(asked, trial_of(c), c.group))
     for name, (case, streamed) in DERENDERED.items():
-        yield ("derender", name, lambda c=case, s=streamed: _derendered(asked, trial_of(c), s))
+        yield ("derender", name, lambda a, c=case, s=streamed: _derendered(a, trial_of(c), s))
     for each in DISTRIBUTIONS:
-        yield (each.group, each.name, partial(on_the_probe, _distribution, each))
+        yield (each.group, each.name, on_the_probe(_distribution, each))
     for mode in _MODES:
-        yield ("logprobs", f"{mode} logprobs", partial(on_the_probe, _logprobs, mode))
-    yield ("logprobs", "logprobs line up with ids", partial(on_the_probe, _alignment))
-    yield ("logprobs", "top logprobs", partial(on_the_probe, _top_logprobs))
-    yield ("logprobs", "prompt logprobs", partial(on_the_probe, _prompt_logprobs))
-    yield ("seeds", "a seed replays its sample", partial(on_the_probe, _replay))
-    yield ("seeds", "neighbouring seeds share no sample", partial(on_the_probe, _neighbours))
+        yield ("logprobs", f"{mode} logprobs", on_the_probe(_logprobs, mode))
+    yield ("logprobs", "logprobs line up with ids", on_the_probe(_alignment))
+    yield ("logprobs", "top logprobs", on_the_probe(_top_logprobs))
+    yield ("logprobs", _BESIDE_UNLIKELY, on_the_probe(_top_logprobs_beside_unlikely))
+    yield ("logprobs", "prompt logprobs", on_the_probe(_prompt_logprobs))
+    yield ("seeds", "a seed replays its sample", on_the_probe(_replay))
+    yield ("seeds", "neighbouring seeds share no sample", on_the_probe(_neighbours))
+    yield ("seeds", "unseeded requests share no sample", on_the_probe(_unseeded, 4, {}))
+    yield ("seeds", "an unseeded group has no equal samples", on_the_probe(_unseeded, 1, {"n": 4}))
 
 
 def _judge(subject: Subject, group: str, name: str, compare: Callable[..., _Comparison]) -> Finding:
     subject.approximate, subject.curl = [], ""
     try:
-        expected, actual = compare()
+        expected, actual = compare(subject)
     except LeftOutError as error:
         return Finding(group, name, "left out", actual=str(error))
     except EndstopError as error:
@@ -122,7 +139,7 @@ def _scripted(subject: Subject, trial: Trial, group: str) -> _Comparison:
         return expected, actual
     try:
         return both(subject.ask_streamed(trial.prompt, trial.settings), "streamed: ")
-    except RefusedError:
+    except (RefusedError, LeftOutError):
         if group == "streaming":
             raise
         return expected, actual  # a server that cannot stream is reported once, not in every case
@@ -182,7 +199,10 @@ def _alignment(subject: Subject, probe: Probe) -> _Comparison:
     expected, actual = _compared(logprobs, subject.ask(prompt, settings)[0].logprobs)
     if expected != actual:
         return expected, actual
-    return _compared(logprobs, subject.ask_streamed(prompt, settings).logprobs)
+    try:
+        return _compared(logprobs, subject.ask_streamed(prompt, settings).logprobs)
+    except LeftOutError:
+        return expected, actual
 
 
 def _top_logprobs(subject: Subject, probe: Probe) -> _Comparison:
@@ -191,6 +211,19 @@ def _top_logprobs(subject: Subject, probe: Probe) -> _Comparison:
     rows = answer.top_logprobs or ()
     actual = [row.get(token, row.get(face)) for row in rows for token, face in best]
     return _compared([math.log(_CHANCES[face]) for _, face in best] * 2, actual)
+
+
+def _top_logprobs_beside_unlikely(subject: Subject, probe: Probe) -> _Comparison:
+    """64 rolls all fall on the two likeliest faces once in 10^12 times."""
+    best = dict(list(zip(probe.faces, _FACES, strict=True))[:2])
+    expected = [math.log(_CHANCES[face]) for face in best.values()]
+    for answer in _roll(subject, probe, 2, temperature=1, top_p=1, logprobs=2):
+        for letter, row in zip(answer.text, answer.top_logprobs or repeat({}), strict=False):
+            actual = [row.get(token, row.get(face)) for token, face in best.items()]
+            if not _is_near(expected, actual):
+                wanted, given = _compared(expected, actual)
+                return f"{wanted} for A and B", f"{given} where {letter} was sampled"
+    return expected, expected
 
 
 def _prompt_logprobs(subject: Subject, probe: Probe) -> _Comparison:
@@ -211,3 +244,8 @@ def _neighbours(subject: Subject, probe: Probe) -> _Comparison:
     samples = _roll(subject, probe, temperature=1, seed=8)
     samples += _roll(subject, probe, temperature=1, seed=7, n=2)
     return "3 distinct samples", f"{len({each.text for each in samples})} distinct samples"
+
+
+def _unseeded(subject: Subject, probe: Probe, repeats: int, group: dict[str, int]) -> _Comparison:
+    samples = _roll(subject, probe, repeats, temperature=1, **group)
+    return "4 distinct samples", f"{len({each.text for each in samples})} distinct samples"
