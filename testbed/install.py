@@ -43,6 +43,8 @@ def install(engine: str) -> Path:
         _install_pins(home, HERE / "pins" / f"{engine}.txt")
     if engine in VLLM_SDISTS:
         _build_vllm_kernels(home, *VLLM_SDISTS[engine])
+    if engine == "vllm-0.25":
+        _amend_vllm_0_25(home)
     (home / "complete").touch()
     return home
 
@@ -123,6 +125,24 @@ def _arrange_like_newest(sources: Path) -> None:
         (sources / f"cpu/{name}.cpp").write_text("")
     (sources / "cpu/fp8_quant.cpp").write_text("")
     (sources / "cpu/cpu_fused_moe.cpp").write_text("")  # needs AVX-512 in this release
+
+
+def _amend_vllm_0_25(home: Path) -> None:
+    [packages] = home.glob("lib/python*/site-packages")
+    edits = {
+        # It takes the CPU only if it is named like the CPU wheel.
+        "vllm-0.25.1.dist-info/METADATA": ("\nVersion: 0.25.1\n", "\nVersion: 0.25.1+cpu\n"),
+        # torch's TCP store listens on every interface. Later releases use a file too.
+        "vllm/v1/executor/uniproc_executor.py": (
+            "get_distributed_init_method(get_ip(), get_open_port())",
+            "'file://' + os.environ['ENDSTOP_TESTBED_SCRATCH'] + f'/rendezvous-{os.getpid()}'",
+        ),
+    }
+    for name, (old, new) in edits.items():
+        text = (packages / name).read_text()
+        if old not in text:
+            raise SystemExit(f"{name} does not hold {old!r}.")
+        (packages / name).write_text(text.replace(old, new))
 
 
 if __name__ == "__main__":

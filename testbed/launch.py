@@ -95,6 +95,7 @@ def environment(engine: str, scratch: Path) -> dict[str, str]:
         "DO_NOT_TRACK": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/rendezvous",
+        "ENDSTOP_TESTBED_SCRATCH": str(scratch),
         "DYN_FILE_KV": str(scratch / "discovery"),
     }
 
