@@ -86,6 +86,8 @@ def environment(engine: str, scratch: Path) -> dict[str, str]:
     elif engine.startswith("megatron"):
         paths.append(install(engine))
     variables = os.environ | _VARIABLES.get(family_of(engine), {})
+    if engine == "vllm-0.25":
+        variables["TORCHDYNAMO_DISABLE"] = "1"  # or its sampler spends minutes in a C++ compiler
     if engine.startswith("trtllm-"):
         variables["TRTLLM_STAND_IN_VERSION"] = engine.removeprefix("trtllm-")
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # or every start compiles torch again
