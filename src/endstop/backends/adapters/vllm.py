@@ -58,6 +58,9 @@ DIALECT = d.Dialect(
         MIN_P_WITH_TOP_P,
     ),
     top_k_off=-1,
+    # Each replica and data-parallel rank starts its noise from seed 0, and a group may be spread
+    # over them.
+    needs_seed=True,
     max_stop_strings=4,
     # Its limit is 128, counted again after it adds the checkpoint's EOS ids. Passing it only then
     # ends the engine's input thread, and every later request hangs.
@@ -79,6 +82,7 @@ _ENDSTOP_SERVER = DIALECT.changed(
         "beam_width": d.refused("endstop serve gives a search only whole", "use the local backend"),
     },
     quirks=(),
+    needs_seed=False,
     grammar_text=lambda ebnf, _: ebnf,
     allows_by="grammar",
     logprob_stages=d.MODE_STAGES,
@@ -128,9 +132,8 @@ class Server(ServerConnection):
             self.dialect, self.route, self._cuts_top_logprobs = _ENDSTOP_SERVER, TOKEN_ROUTE, False
             return
         version = parse_version((await self.info("/version")).get("version"))
-        # Every vLLM starts its noise from the same seed, and a router spreads a group over them.
-        dialect = DIALECT.changed(needs_seed=await self.router_workers() is not None)
-        route = TOKEN_ROUTE
+        await self.router_workers()
+        dialect, route = DIALECT, TOKEN_ROUTE
         # This stop string is refused just where there is no tokenizer.
         trial = {"token_ids": [0], "sampling_params": {"max_tokens": 1, "stop": ["."]}}
         try:

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 
 from endstop.contract.model_input import ModelInput
 from endstop.contract.params import CONSTRAINTS, SETTINGS, Kind, SamplingParams, settings_of_kind
+from endstop.contract.seeds import fresh_seed
 from endstop.contract.support import Support, Verdict, unsupported
 
 # The steps from the model's logits to the draw. A logprob mode is the set of those it reflects.
@@ -162,6 +163,12 @@ class Dialect:
         """With every constraint upheld by the client."""
         allows_by = "nothing" if self.allows_by == "grammar" else self.allows_by
         return self.changed({"grammar": CHECKED_ON_THE_CLIENT}, allows_by=allows_by)
+
+    def independent(self, leg: Leg) -> Leg:
+        """The leg, with a fresh seed if it has none and would otherwise share its noise."""
+        if not (self.needs_seed and leg.params.temperature and leg.params.seed is None):
+            return leg
+        return replace(leg, params=leg.params.model_copy(update={"seed": fresh_seed()}))
 
     def spell(self, params: SamplingParams) -> dict[str, Any]:
         """The engine's fields. Neutral values are sent too, or the engine would use its own."""

@@ -86,7 +86,7 @@ class OutsideLease(Lease):
         plain_redraws = _PLAIN_REDRAWS if self.job.sample.params.temperature else 0
         if self._dialect.allows_by == "nothing" and len(self.rejected) > plain_redraws:
             return probing.best_allowed(self._connection, leg, self._bans.allowed())
-        return self._connection.run(leg)
+        return self._connection.run(self._dialect.independent(leg))
 
     def _check(self, chunk: Chunk) -> None:
         """Rubbish is caught inside the lease, so that a pool can go to another replica."""

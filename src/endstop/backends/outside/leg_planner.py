@@ -13,7 +13,6 @@ from endstop.backends.outside.penalties import carry_penalties
 from endstop.backends.protocol import Job
 from endstop.contract.limits import MAX_LOGIT_BIAS
 from endstop.contract.params import CONSTRAINTS
-from endstop.contract.seeds import fresh_seed
 from endstop.contract.support import Verdict
 from endstop.grammar.ebnf import one_token_of
 
@@ -102,8 +101,6 @@ class LegPlanner:
             # Seeded legs are always cut alike, so that a seed replays streamed or not.
             length = min(dialect.max_leg_tokens, max(_FIRST_LEG_TOKENS, done))
             asked["max_tokens"] = min(asked["max_tokens"], length)
-        if dialect.needs_seed and params.temperature and seed is None:
-            asked["seed"] = fresh_seed()
         asked["min_tokens"] = min(asked["min_tokens"], asked["max_tokens"])
         asked |= {"stop": () if watched else params.stop, "logit_bias": bias or None}
         streamed = watched and not dialect.max_leg_tokens and asked["max_tokens"] > 1

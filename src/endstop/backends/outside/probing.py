@@ -113,7 +113,8 @@ async def best_allowed(
         settings = flat if known else {"temperature": 0.0, "top_k": None}
         params = leg.params.model_copy(update=settings | {"top_p": 1.0, "seed": None})
         for _ in range(40 * rank):  # misses the new token once in e^40 times
-            chunk = await run_whole(connection, replace(leg, params=params))
+            draw = connection.dialect.independent(replace(leg, params=params))
+            chunk = await run_whole(connection, draw)
             if chunk.token_ids[0] not in known:
                 break
         else:
