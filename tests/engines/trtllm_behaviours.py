@@ -12,7 +12,7 @@ _IGNORED = {
 _NEVER = {"tempered logprobs", "prompt logprobs"}
 _NOT_OVER_HTTP = {"processed logprobs", "top logprobs"}
 IN_PROCESS = {
-    "1.2.1": {*_IGNORED, *_NEVER, "raw logprobs", *_NOT_OVER_HTTP},
+    "1.2.1": {*_IGNORED, *_NEVER, "raw logprobs", "processed logprobs"},
     "1.3.0rc14": {*_IGNORED, *_NEVER},
 }
 OVER_HTTP = {

@@ -29,13 +29,13 @@ def check_the_suite(folder):
 
 
 def check_flags_of_a_wrapped_engine(folder):
-    engine = tensorrt_llm.LLM(folder, max_num_tokens=40, sampler_type="TRTLLMSampler")
+    engine = tensorrt_llm.LLM(folder, max_num_tokens=60, sampler_type="TRTLLMSampler")
     with LLM(folder, "trtllm", engine=engine) as llm:
         assert engine.steps == 0  # its owner may have put it to sleep
         check_penalties(llm)
         assert llm.generate(script("z~"), regex="yes|no", max_tokens=5)[0].text in ("yes", "no")
-        with pytest.raises(GenerationError, match=r"has 41 tokens.* enable_chunked_prefill"):
-            llm.generate([97] * 41, max_tokens=1)
+        with pytest.raises(GenerationError, match=r"has 61 tokens.* enable_chunked_prefill"):
+            llm.generate([97] * 61, max_tokens=1)
 
     engine = tensorrt_llm.LLM(folder, speculative_config="MTP")
     with LLM(folder, "trtllm", engine=engine, strict=True) as llm:
@@ -45,8 +45,8 @@ def check_flags_of_a_wrapped_engine(folder):
 
 
 def check_long_prompts_on_our_own_engine(folder):
-    with LLM(folder, "trtllm", max_num_tokens=40) as llm:
-        assert llm.generate([97] * 41, max_tokens=2)[0].text == "aa"
+    with LLM(folder, "trtllm", max_num_tokens=60) as llm:
+        assert llm.generate([97] * 61, max_tokens=2)[0].text == "aa"
 
 
 def check_logprobs_zero(folder):
