@@ -109,7 +109,6 @@ def test_fresh_replicas_that_ignore_seeds_and_one_that_restarts(probe_folder, tm
 
             stack.close()
             stack.enter_context(launch.serve("trtllm", padded, port))
-            await llm.backend.connection.start()
             [done] = await llm.generate(script("~~~~~~"), logit_bias={69: -100}, **PENALIZED)
             assert (done.text, done.approximate) == ("AABACB", [])
 

@@ -41,6 +41,7 @@ DIALECT = d.Dialect(
         **d.constraints(d.emulated("with a rule added for each stop id", "guided_decoding")),
     },
     top_k_off=0,
+    needs_seed=True,  # or every replica draws from a stream that starts at seed 42
     ignore_eos_drops_stops=True,
     allows_by="list",  # which is sent as a bias
     logprob_stages={"raw": d.RAW_AFTER_EDITS, "processed": d.MODE_STAGES["processed"]},
@@ -96,7 +97,7 @@ class Server(ServerConnection):
 
     async def start(self) -> None:
         await self.find_model()
-        version = (await self.http.optional("/version") or {}).get("version")
+        version = (await self.info("/version")).get("version")
         probed = copy.copy(self)  # running samples keep their dialect meanwhile
         probed.dialect = SERVER_DIALECT.changed(penalties_forget_the_prompt=False)
         found = await features.features_of_server(probed, self.checkpoint, version)
@@ -153,10 +154,6 @@ class InProcess(InProcessConnection):
     name = "trtllm"
     dialect = DIALECT
 
-    def __init__(self, opening: Opening) -> None:
-        super().__init__(opening)
-        self._checkpoint = opening.checkpoint
-
     def start_engine(self, opening: Opening, arguments: dict[str, Any]) -> Any:
         checkpoint = opening.checkpoint
         length = checkpoint.usable_context(opening.max_model_len)
@@ -173,7 +170,7 @@ class InProcess(InProcessConnection):
         has_modes = "logprobs_mode" in package.SamplingParams.__dataclass_fields__
         found = features.features_of_object(package, args)
         base = DIALECT if has_modes else _TOP_LOGPROBS_ONLY
-        self.dialect = features.narrowed(base, found, self._checkpoint)
+        self.dialect = features.narrowed(base, found, self.checkpoint)
         if self.owns_engine:
             await features.stagger(self, found.version)
 
@@ -182,7 +179,7 @@ class InProcess(InProcessConnection):
         if "logprobs" in fields and not self.dialect.has("logprobs_mode"):
             fields["logprobs"] = max(fields["logprobs"], _TOP_WITH_TIES)
         # It may have no tokenizer. Its grammars can end on the tokenizer's EOS only as end_id.
-        fields["end_id"] = self._checkpoint.tokenizer.eos_token_id
+        fields["end_id"] = self.checkpoint.tokenizer.eos_token_id
         return with_extra(fields, leg, self.dialect)
 
     async def run_here(self, leg: d.Leg) -> AsyncGenerator[Chunk, None]:
@@ -212,7 +209,7 @@ class InProcess(InProcessConnection):
         fields = self.payload(leg)
         bias, allowed = fields.pop("logit_bias", {}), leg.allowed_token_ids
         if bias or allowed:
-            torch, size = self.require("torch"), self._checkpoint.model_vocab_size
+            torch, size = self.require("torch"), self.checkpoint.model_vocab_size
             dense = fields["embedding_bias"] = torch.full((size,), -math.inf if allowed else 0.0)
             dense[allowed or []] = 0.0
             dense[list(bias)] += torch.tensor(list(bias.values()))

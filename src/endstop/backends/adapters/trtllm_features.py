@@ -12,7 +12,7 @@ from typing import Any
 
 from endstop.backends.outside import dialect as d
 from endstop.backends.outside.connection import Connection
-from endstop.backends.outside.probing import run_whole
+from endstop.backends.outside.probing import is_refusal, run_whole
 from endstop.checkpoint import Checkpoint
 from endstop.contract.errors import EngineError
 from endstop.contract.limits import MAX_LOGIT_BIAS
@@ -182,7 +182,7 @@ async def _passes(probe: Callable[[], Awaitable[bool]]) -> bool:
     try:
         return await probe()
     except EngineError as error:
-        if error.status in (400, 422):
+        if is_refusal(error):
             return False
         raise
 
