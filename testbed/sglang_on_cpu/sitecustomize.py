@@ -108,7 +108,13 @@ def mask_with_torch(module):
         )
 
 
+def pin_no_memory(module):
+    tensor = module.torch.tensor
+    module.torch.tensor = lambda *arguments, pin_memory=False, **rest: tensor(*arguments, **rest)
+
+
 AFTER_IMPORT = {
+    "sglang.srt.layers.logits_processor": pin_no_memory,  # 0.5, for prompt logprobs
     "sglang.srt.constrained.xgrammar_backend": mask_with_torch,  # 0.5
     "sglang.srt.configs.utils": register_no_image_processors,  # 0.5
     "sglang.srt.arg_groups.choices": allow_deterministic_torch_attention,
