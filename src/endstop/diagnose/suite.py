@@ -22,8 +22,12 @@ _ROLLS = 16  # requests of PERIOD draws each
 _LOGPROB_TOLERANCE = 0.02  # bfloat16 stays inside it, and the modes lie 0.09 or more apart
 _MODES = ("raw", "tempered", "processed")
 _BESIDE_UNLIKELY = "top logprobs beside an unlikely token"
-# A token route has code of its own for these, in the engine and in a router.
-_ON_BOTH_ROUTES = {"bans and penalties", "filters", "seeds", "top logprobs", _BESIDE_UNLIKELY}
+_REPLAY, _UNSEEDED = "a seed replays its sample", "unseeded requests share no sample"
+# Groups and cases for which a token route has code of its own, in the engine and in a router. None
+# has `n`: vLLM 0.25's route loses some choices by timing, which would make a coin toss of a case.
+_ON_BOTH_ROUTES = {
+    *("bans and penalties", "filters", "top logprobs", _BESIDE_UNLIKELY, _REPLAY, _UNSEEDED)
+}
 _NEEDS_THE_PROBE = "it needs a server with the probe checkpoint"
 _FACES = [face.decode() for face in DIE_FACES]
 _CHANCES = dict(zip(_FACES, DIE_FACES.values(), strict=True))
@@ -93,9 +97,9 @@ def _comparisons(
     yield ("logprobs", "top logprobs", on_the_probe(_top_logprobs))
     yield ("logprobs", _BESIDE_UNLIKELY, on_the_probe(_top_logprobs_beside_unlikely))
     yield ("logprobs", "prompt logprobs", on_the_probe(_prompt_logprobs))
-    yield ("seeds", "a seed replays its sample", on_the_probe(_replay))
+    yield ("seeds", _REPLAY, on_the_probe(_replay))
     yield ("seeds", "neighbouring seeds share no sample", on_the_probe(_neighbours))
-    yield ("seeds", "unseeded requests share no sample", on_the_probe(_unseeded, 4, {}))
+    yield ("seeds", _UNSEEDED, on_the_probe(_unseeded, 4, {}))
     yield ("seeds", "an unseeded group has no equal samples", on_the_probe(_unseeded, 1, {"n": 4}))
 
 
