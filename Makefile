@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.dev-installed
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-engines engine bench lint lock
+.PHONY: demo test test-engines test-deployed engine bench lint lock
 
 demo: .venv/.local-installed
 	$(BIN)/endstop generate $(DEMO_MODEL) --input examples/prompts.jsonl \
@@ -16,6 +16,10 @@ test: lint
 # The engines' environments are cached in $ENDSTOP_ENGINE_CACHE, or ~/.cache/endstop/engines.
 test-engines: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/engines --timeout 1800
+
+# Older engines and routers, which take longer to build than CI has.
+test-deployed: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/deployed --timeout 3600
 
 ENGINE ?= vllm
 MODEL ?= probe

@@ -3,12 +3,13 @@
 _NOT_RAW = {"tempered logprobs", "processed logprobs"}
 _OUTPUT_PENALTIES = {"presence_penalty counts the output", "frequency_penalty counts the output"}
 _REPETITION = "repetition_penalty counts the prompt"
+_TOP_LOGPROBS = {"top logprobs", "top logprobs beside an unlikely token"}
 _SEED = "a seed replays its sample"
 _SGLANG = {_REPETITION, "top_k before top_p", "raw logprobs", "processed logprobs"}
 _TRTLLM = {*_OUTPUT_PENALTIES, "tempered logprobs", "prompt logprobs"}
 _MEGATRON = {
     *(*_OUTPUT_PENALTIES, *_NOT_RAW, _REPETITION, "logit_bias", "min_p", "top_p before min_p"),
-    *("top_k before top_p", "top logprobs", "prompt logprobs", "grammar endings"),
+    *("top_k before top_p", *_TOP_LOGPROBS, "prompt logprobs", "grammar endings"),
 }
 DECLARED = {
     "local": set(),
@@ -17,7 +18,7 @@ DECLARED = {
     "dynamo": {*_SGLANG, "logit_bias", "prompt logprobs"},
     "llamacpp": {*_OUTPUT_PENALTIES, *_NOT_RAW, "prompt logprobs"},
     "trtllm": _TRTLLM,
-    "trtllm-serve": {*_TRTLLM, "processed logprobs", "top logprobs"},
+    "trtllm-serve": {*_TRTLLM, "processed logprobs", *_TOP_LOGPROBS},
     "megatron": _MEGATRON,
     "megatron-0.19": {*_MEGATRON, _SEED},
 }

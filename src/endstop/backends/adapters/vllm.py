@@ -58,8 +58,8 @@ DIALECT = d.Dialect(
         MIN_P_WITH_TOP_P,
     ),
     top_k_off=-1,
-    # Each replica and data-parallel rank starts its noise from seed 0, and a group may be spread
-    # over them.
+    # Each replica starts its noise from seed 0, as does each data-parallel rank of 0.25, and a
+    # group may be spread over them.
     needs_seed=True,
     max_stop_strings=4,
     # Its limit is 128, counted again after it adds the checkpoint's EOS ids. Passing it only then
