@@ -2,17 +2,19 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal, Self, overload
 
+from endstop import forking
+from endstop.backends.adapters import OUTSIDE_ENGINES
 from endstop.backends.completion_builder import CompletionBuilder
 from endstop.backends.driver import Driver
 from endstop.backends.protocol import Backend, Opening, Weights, updatable
 from endstop.backends.registry import open_backend
-from endstop.call import AsyncStream, Call, Result
+from endstop.call import AsyncStream, Builders, Call, Result
 from endstop.checkpoint import Checkpoint
 from endstop.config import load_config
 from endstop.contract.completion import Completion
@@ -20,12 +22,13 @@ from endstop.contract.errors import EndstopError, EngineError, GenerationError, 
 from endstop.contract.names import quote
 from endstop.contract.params import ParamsLike, SamplingParams, as_params
 from endstop.contract.request import Prompts, Request, as_requests
+from endstop.contract.sample import Sample
 from endstop.contract.seeds import row_seed
-from endstop.prepare import PreparedRequest, prepare
+from endstop.off_loop import off_loop, size_of
+from endstop.prepare import PreparedRequest, Preparer, prepare
 
 ModelLike = str | os.PathLike[str] | Checkpoint
 WeightsLike = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
-_Builders = Callable[[], Iterator[CompletionBuilder | EndstopError]]
 
 
 class AsyncLLM:
@@ -53,21 +56,54 @@ class AsyncLLM:
         if max_model_len is not None and (type(max_model_len) is not int or max_model_len < 2):
             raise SettingError(f"max_model_len should be 2 or more, not {max_model_len!r}.")
         if not isinstance(model, Checkpoint):
-            source: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
-            model = Checkpoint.load(model, chat_template=chat_template, **source)
+            model = Checkpoint.load(
+                model,
+                revision=revision,
+                trust_remote_code=trust_remote_code,
+                chat_template=chat_template,
+            )
         self.checkpoint = model
         self._layers = [model.sampling_defaults] if checkpoint_defaults else []
         self._layers.append(self.params)
+        self._strict, self._closed, self._is_inherited = strict, False, False
+        self._arrivals = self._updates = 0
+        self._open: Callable[[], Backend]  # called again in a forked child
         if isinstance(backend, str):
             urls = url if isinstance(url, str | None) else ",".join(url)
             opening = Opening(model, urls, max_model_len, self.params, options)
-            backend = open_backend(backend, opening)
-        self.backend = backend
-        self._driver = Driver(backend, model, strict)
-        self._arrivals = self._updates = 0
+            self._open = partial(open_backend, backend, opening)
+            if backend == "local":
+                self._open = partial(forking.open_embedded_engine, self._open)
+            self._begin()
+            if urls is None and backend in ("local", *OUTSIDE_ENGINES):
+                self._open = partial(forking.refuse, backend)
+        else:
+            self._open = lambda: backend
+            self._begin()
+        forking.call_in_child(self._inherit)
+
+    def _begin(self) -> None:
+        """Make all that belongs to one process."""
+        self.backend = self._open()
+        self._driver = Driver(self.backend, self.checkpoint, self._strict)
         self._calls: dict[Call, asyncio.Future[list[Result]] | None] = {}
         self._start_lock = asyncio.Lock()
-        self._started = self._closed = False
+        self._started = self._is_inherited = False
+
+    def _inherit(self) -> None:
+        forking.never_free(self.backend, self._calls)
+        self._calls, self._is_inherited = {}, True
+
+    def _check_usable(self) -> None:
+        if self._closed:
+            raise EngineError("This LLM is closed. Make a new one.")
+        if self._is_inherited:
+            self._begin()
+
+    def _new_call(self, streamed: bool) -> Call:
+        if self._is_inherited:
+            self._check_usable()
+        return Call(self._driver, streamed)
 
     @classmethod
     def from_config(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
@@ -108,7 +144,7 @@ class AsyncLLM:
         `return_exceptions`, each failed sample's error stands in its place instead.
         """
         requests, call_params = as_requests(prompts), as_params(params, **settings)
-        call = Call(self._driver, streamed=False)
+        call = self._new_call(streamed=False)
         results = await self._run(call, self._admit(requests, call_params))
         if return_exceptions or all(isinstance(result, Completion) for result in results):
             return results
@@ -119,7 +155,7 @@ class AsyncLLM:
     def stream(self, prompts: Prompts, params: ParamsLike = None, **settings: Any) -> AsyncStream:
         """The deltas of every sample, as they come."""
         builders = self._admit(as_requests(prompts), as_params(params, **settings))
-        call = Call(self._driver, streamed=True)
+        call = self._new_call(streamed=True)
         return AsyncStream(call, partial(self._run, call, builders))
 
     async def resume(self, completion: Completion, params: ParamsLike = None) -> Completion:
@@ -135,7 +171,7 @@ class AsyncLLM:
                 f"Only an aborted completion can be resumed; this one ended as "
                 f"{completion.finish_reason!r}."
             )
-        call = Call(self._driver, streamed=False)
+        call = self._new_call(streamed=False)
         [result] = await self._run(call, partial(self._restored, completion, params))
         if isinstance(result, EndstopError):
             raise result
@@ -161,8 +197,7 @@ class AsyncLLM:
 
     async def start(self) -> None:
         """Reach the engine now. Otherwise the first request does."""
-        if self._closed:
-            raise EngineError("This LLM is closed. Make a new one.")
+        self._check_usable()
         if not self._started:
             async with self._start_lock:
                 if not self._started:
@@ -173,7 +208,8 @@ class AsyncLLM:
         if not self._closed:
             self._closed = True
             await self.abort()
-            await self.backend.close()
+            if not self._is_inherited:
+                await self.backend.close()
 
     aclose = close
 
@@ -188,43 +224,63 @@ class AsyncLLM:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    async def _run(self, call: Call, builders: _Builders) -> list[Result]:
+    async def _run(self, call: Call, builders: Callable[[], Builders]) -> list[Result]:
         self._calls[call] = None  # so that an abort reaches it while the backend starts
         try:
             await self.start()
-            self._calls[call] = running = asyncio.gather(*map(call.run, builders()))
+            self._calls[call] = running = asyncio.create_task(call.run(builders()))
             return await running
         finally:
             del self._calls[call]
 
-    def _admit(self, requests: list[Request], call_params: SamplingParams) -> _Builders:
+    def _admit(
+        self, requests: list[Request], call_params: SamplingParams
+    ) -> Callable[[], Builders]:
         """Number the requests now. They are prepared once the backend's context length is known."""
         first_arrival = self._arrivals
         self._arrivals += len(requests)
 
-        def builders() -> Iterator[CompletionBuilder | EndstopError]:
+        @cache
+        def shared() -> Preparer:
+            context_length = self.backend.context_length
+            return Preparer(self.checkpoint, context_length, *self._layers, call_params)
+
+        def samples(row: int, request: Request) -> list[Sample]:
+            seed = request.params.seed
+            if seed is None and call_params.seed is not None:
+                seed = row_seed(call_params.seed, row)
+            elif seed is None and self.params.seed is not None:
+                seed = row_seed(self.params.seed, first_arrival + row)
+            if isinstance(request, PreparedRequest):
+                prepared = request
+            elif request.params.model_fields_set:
+                prepared = self._prepare(request, call_params)
+            else:
+                prepared = shared().prepare(request)
+            return prepared.samples(row, seed, self.backend.replays_seeds)
+
+        async def builders() -> Builders:
+            common = size_of(self.params.given(), call_params.given())
             for row, request in enumerate(requests):
-                seed = request.params.seed
-                if seed is None and call_params.seed is not None:
-                    seed = row_seed(call_params.seed, row)
-                elif seed is None and self.params.seed is not None:
-                    seed = row_seed(self.params.seed, first_arrival + row)
                 try:
-                    prepared = self._prepare(request, call_params)
-                    for sample in prepared.samples(row, seed, self.backend.replays_seeds):
-                        yield CompletionBuilder(self.checkpoint, sample)
+                    own = await off_loop(partial(samples, row, request), common + _size(request))
                 except EndstopError as error:
-                    yield from [error] * self._n(call_params, request)
+                    yield [error] * self._n(call_params, request)
+                else:
+                    yield (CompletionBuilder(self.checkpoint, sample) for sample in own)
 
         return builders
 
     def _prepare(self, request: Request, call_params: SamplingParams) -> PreparedRequest:
-        if isinstance(request, PreparedRequest):
-            return request
         context_length = self.backend.context_length
         return prepare(self.checkpoint, context_length, request, *self._layers, call_params)
 
-    def _restored(self, completion: Completion, params: ParamsLike) -> Iterator[CompletionBuilder]:
+    async def _restored(self, completion: Completion, params: ParamsLike) -> Builders:
+        settings = params if completion.params is None else completion.params.given()
+        size = size_of(completion.prompt_token_ids, completion.token_ids, settings)
+        yield [await off_loop(partial(self._restore, completion, params), size)]
+
+    def _restore(self, completion: Completion, params: ParamsLike) -> CompletionBuilder:
         prompt = completion.prompt_token_ids
         if params is not None:
             prepared = self._prepare(Request(prompt, n=1, seed=completion.seed), as_params(params))
@@ -237,12 +293,20 @@ class AsyncLLM:
         sample, *_ = prepared.samples(row, seed, self.backend.replays_seeds)
         builder = CompletionBuilder(self.checkpoint, replace(sample, index=completion.index))
         builder.restore(completion)
-        yield builder
+        return builder
 
     def _n(self, call_params: SamplingParams, request: Request) -> int:
         own = request.resolved if isinstance(request, PreparedRequest) else request.params
         by_precedence = (own, call_params, self.params)
         return next((layer.n for layer in by_precedence if "n" in layer.model_fields_set), 1)
+
+
+def _size(request: Request) -> int:
+    """Of the work of preparing it."""
+    if isinstance(request, PreparedRequest):
+        return 0
+    template_input = request.tools, request.chat_template_kwargs
+    return size_of(request.prompt, *template_input, request.params.given())
 
 
 def _as_weights(weights: WeightsLike) -> Weights:

@@ -3,15 +3,21 @@
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Self
 
 from endstop.backends.completion_builder import CompletionBuilder
 from endstop.backends.driver import Driver
 from endstop.contract.completion import Completion, Delta
 from endstop.contract.errors import EndstopError
+from endstop.off_loop import size_of
 
 Result = Completion | EndstopError
+# For each request, its samples' builders, or its error in the place of each.
+Builders = AsyncIterator[Iterable[CompletionBuilder | EndstopError]]
+
+# Starting a sample copies and encodes its prompt and settings. In `size_of`'s units:
+_SIZE_OF_A_START, _SIZE_OF_A_TURN = 1 << 10, 1 << 15
 
 
 class Call:
@@ -26,7 +32,26 @@ class Call:
         self._aborted = False
         self._running: set[asyncio.Task[object]] = set()
 
-    async def run(self, builder: CompletionBuilder | EndstopError) -> Result:
+    async def run(self, requests: Builders) -> list[Result]:
+        """Start a few samples in each turn of the event loop, so that other calls go on."""
+        tasks, started = [], 0
+        try:
+            async for builders in requests:
+                size = 0
+                for builder in builders:
+                    if started >= _SIZE_OF_A_TURN:
+                        started = 0
+                        await asyncio.sleep(0)
+                    tasks.append(asyncio.create_task(self._run(builder)))
+                    size = size or _SIZE_OF_A_START + _size_of_sample(builder)
+                    started += size
+        except BaseException:
+            for task in tasks:
+                task.cancel()
+            raise
+        return await asyncio.gather(*tasks)
+
+    async def _run(self, builder: CompletionBuilder | EndstopError) -> Result:
         if isinstance(builder, EndstopError):
             return self._failed(builder)
         task = asyncio.current_task()
@@ -53,6 +78,13 @@ class Call:
     def _failed(self, error: EndstopError) -> EndstopError:
         self.first_error = self.first_error or error
         return error
+
+
+def _size_of_sample(builder: CompletionBuilder | EndstopError) -> int:
+    if isinstance(builder, EndstopError):
+        return 0
+    sample = builder.sample
+    return size_of(sample.prompt_token_ids, sample.params.given(), most=_SIZE_OF_A_TURN)
 
 
 class AsyncStream:

@@ -1,66 +1,29 @@
 """`LLM`: `AsyncLLM` without the awaiting."""
 
-import asyncio
 import os
 import threading
 import weakref
-from collections.abc import Coroutine, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import Any, Literal, Self, TypeVar, overload
+from typing import Any, Literal, Self, overload
 
+from endstop import forking
 from endstop.async_llm import AsyncLLM, ModelLike, WeightsLike
 from endstop.backends.protocol import Backend
 from endstop.call import AsyncStream, Result
 from endstop.config import load_config
 from endstop.contract.completion import Completion, Delta
-from endstop.contract.errors import EngineError
 from endstop.contract.params import ParamsLike
 from endstop.contract.request import Prompts
-
-_T = TypeVar("_T")
-
-
-class _LoopThread:
-    """An event loop of our own, so that `LLM` works inside another, as in a notebook."""
-
-    def __init__(self) -> None:
-        self.loop = asyncio.new_event_loop()
-        self._stopped = False
-        threading.Thread(target=self._serve, name="endstop-loop", daemon=True).start()
-
-    def submit(self, coroutine: Coroutine[Any, Any, _T]) -> Future[_T]:
-        if self._stopped:
-            coroutine.close()
-            raise EngineError("This LLM is closed. Make a new one.")
-        return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
-
-    def run(self, coroutine: Coroutine[Any, Any, _T]) -> _T:
-        future = self.submit(coroutine)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # on Ctrl-C, this aborts the requests
-
-    def shut_down(self, llm: AsyncLLM) -> None:
-        """Close the LLM and end the thread. Waits, unless the loop's own thread is the caller."""
-        self._stopped = True
-        closed = asyncio.run_coroutine_threadsafe(llm.close(), self.loop)
-        closed.add_done_callback(lambda _: self.loop.call_soon_threadsafe(self.loop.stop))
-        if not threading.current_thread().name.startswith("endstop-"):
-            closed.result()
-
-    def _serve(self) -> None:
-        self.loop.run_forever()
-        if pending := asyncio.all_tasks(self.loop):  # callers that are being handed their results
-            self.loop.run_until_complete(asyncio.wait(pending, timeout=5))
-        self.loop.close()
+from endstop.loop_thread import LoopThread
 
 
 class Stream:
     """Yields `Delta`s as they come. Dropping or closing it aborts what is still running."""
 
     def __init__(self, llm: "LLM", stream: AsyncStream) -> None:
-        self._llm = llm
+        self._llm = llm  # which would close if it were dropped
+        self._thread = llm._thread
         self._stream = stream
 
     def abort(self) -> None:
@@ -69,14 +32,14 @@ class Stream:
 
     def close(self) -> list[Completion]:
         """Abort what is still running, and return each sample's completion."""
-        return self._llm._thread.run(self._stream.aclose())
+        return self._thread.run(self._stream.aclose())
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Delta:
         try:
-            return self._llm._thread.run(anext(self._stream))
+            return self._thread.run(anext(self._stream))
         except StopAsyncIteration:
             raise StopIteration from None
 
@@ -103,14 +66,33 @@ class LLM:
         self._llm = AsyncLLM(model, backend, url, params, strict, checkpoint_defaults, **options)
         self.checkpoint = self._llm.checkpoint
         self.params = self._llm.params
-        self.backend = self._llm.backend
-        self._thread = _LoopThread()
-        self._finalizer = weakref.finalize(self, self._thread.shut_down, self._llm)
+        self._start_thread()
+        forking.call_in_child(self._new_lock)
         try:
             self._thread.run(self._llm.start())
         except BaseException:
             self.close()
             raise
+
+    @property
+    def backend(self) -> Backend:
+        return self._llm.backend
+
+    @property
+    def _thread(self) -> LoopThread:
+        if self._own_thread.is_inherited:
+            with self._lock:
+                if self._own_thread.is_inherited and self._finalizer.detach():
+                    self._start_thread()
+        return self._own_thread
+
+    def _start_thread(self) -> None:
+        thread = LoopThread()
+        self._finalizer = weakref.finalize(self, thread.shut_down, self._llm.close)
+        self._own_thread = thread
+
+    def _new_lock(self) -> None:
+        self._lock = threading.Lock()
 
     @classmethod
     def from_config(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
@@ -165,7 +147,10 @@ class LLM:
     def submit(
         self, prompts: Prompts, params: ParamsLike = None, **settings: Any
     ) -> Future[list[Completion]]:
-        """`generate` without waiting. Cancelling the future aborts it."""
+        """`generate` without waiting. Cancelling the future aborts it.
+
+        Its callbacks run one at a time in a thread of their own, and may use this LLM.
+        """
         return self._thread.submit(self._llm.generate(prompts, params, **settings))
 
     def update_weights(self, weights: WeightsLike, version: str | None = None) -> str:

@@ -123,7 +123,7 @@ def test_the_server_resolves_and_renders_once(byte_checkpoint, monkeypatch):
     calls, resolve, render = [], layers.resolve, byte_checkpoint.render
     monkeypatch.setattr(layers, "resolve", lambda *a: calls.append("resolve") or resolve(*a))
     monkeypatch.setattr(
-        type(byte_checkpoint), "render", lambda _, p: calls.append("render") or render(p)
+        type(byte_checkpoint), "render", lambda _, *a: calls.append("render") or render(*a)
     )
     with in_process(byte_checkpoint, Recording(b"b"), max_tokens=1) as server:
         server.post(

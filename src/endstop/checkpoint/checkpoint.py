@@ -11,7 +11,8 @@ from endstop.checkpoint import files
 from endstop.checkpoint.chat import render_chat
 from endstop.checkpoint.eos import eos_sources
 from endstop.checkpoint.token_bytes import read_token_bytes, special_token_ids
-from endstop.contract.errors import CheckpointError, PromptError, SettingError
+from endstop.contract.bad_words import BadWordIds
+from endstop.contract.errors import CheckpointError, ContextLengthError, PromptError, SettingError
 from endstop.contract.names import quote
 from endstop.contract.params import FILTERS, SamplingParams
 from endstop.contract.request import Prompt, Request
@@ -19,12 +20,17 @@ from endstop.contract.vocabulary import Vocabulary
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
 _CONTEXT_WHEN_UNSTATED = 2048
+_LENGTHENING_ROPE_TYPES = ("yarn", "linear", "dynamic")
+# Cutting a text short changes only its last few tokens. This is far more than those.
+_TOKENS_AT_A_CUT = 1024
 # The sampling values that transformers reads from generation_config.json.
 SAMPLING_KEYS = ("temperature", *FILTERS, "repetition_penalty")
 
 
 class Checkpoint(Vocabulary):
     """A model's tokenizer and metadata. `eos_sources` says where each EOS id is declared."""
+
+    _last_bad_words: tuple[Sequence[str], BadWordIds] = (), BadWordIds()
 
     def __init__(
         self, model: str, folder: Path, revision: str | None, trust_remote_code: bool
@@ -66,9 +72,15 @@ class Checkpoint(Vocabulary):
         """The most tokens in a sequence, if the checkpoint states it."""
         config = self._text_config
         stated: int | None = next((config[k] for k in _CONTEXT_KEYS if config.get(k)), None)
-        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-        if stated and rope.get("rope_type", rope.get("type")) == "yarn" and rope.get("factor"):
-            # Qwen's instructions turn YaRN on and leave max_position_embeddings as it was.
+        rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        is_scaled = rope.get("rope_type", rope.get("type")) in _LENGTHENING_ROPE_TYPES
+        # Users turn scaling on and leave max_position_embeddings as it was. Gemma 3's includes it.
+        if (
+            stated
+            and is_scaled
+            and rope.get("factor")
+            and "gemma3" not in config.get("model_type", "")
+        ):
             original = rope.get("original_max_position_embeddings") or stated
             return max(stated, int(original * rope["factor"]))
         return stated if stated and stated > 0 else None
@@ -94,8 +106,11 @@ class Checkpoint(Vocabulary):
         except SettingError as error:
             raise CheckpointError(f"generation_config.json of {self.model}: {error}") from None
 
-    def render(self, prompt: Prompt | Request) -> list[int]:
-        """The token ids that the model is given for a prompt."""
+    def render(self, prompt: Prompt | Request, context_length: int | None = None) -> list[int]:
+        """The token ids that the model is given for a prompt.
+
+        With `context_length`, a prompt that leaves no room for output is refused.
+        """
         request = prompt if isinstance(prompt, Request) else Request(prompt)
         content: Any = request.prompt
         if not isinstance(content, Sequence) or isinstance(content, bytes):
@@ -104,25 +119,36 @@ class Checkpoint(Vocabulary):
             )
         if content and isinstance(content[0], Mapping):
             text = render_chat(self.tokenizer, content, request.tools, request.chat_template_kwargs)
-            token_ids = self.encode(text)  # the template writes BOS itself if the model wants one
+            # The template writes BOS itself if the model wants one.
+            token_ids = self.encode(text, context_length=context_length)
         elif request.tools or request.chat_template_kwargs:
             raise PromptError("tools and chat_template_kwargs need a prompt of chat messages.")
         elif isinstance(content, str):
             bos = self.tokenizer.bos_token
-            token_ids = self.encode(content, add_bos=not (bos and content.startswith(bos)))
+            token_ids = self.encode(content, not (bos and content.startswith(bos)), context_length)
         else:
             token_ids = list(content)
+        if context_length is not None and len(token_ids) >= context_length:
+            raise _no_room(f"{len(token_ids):,}", context_length)
         return self._checked(token_ids)
 
-    def encode(self, text: str, add_bos: bool = False) -> list[int]:
+    def encode(
+        self, text: str, add_bos: bool = False, context_length: int | None = None
+    ) -> list[int]:
+        """With `context_length`, a text far longer than that is refused from its beginning."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise PromptError(f"The text has a lone surrogate at offset {error.start}.") from None
+        if context_length is not None:
+            self._check_beginning(text, context_length)
         return list(self.tokenizer.encode(text, add_special_tokens=add_bos, verbose=False))
 
-    def bad_word_ids(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
+    def bad_word_ids(self, words: Sequence[str]) -> BadWordIds:
         """As in vLLM: each word's tokens, and those after a space if they are as many."""
+        last_words, last_ids = self._last_bad_words  # the rows of a job all bring the same ones
+        if not words or words == last_words:
+            return last_ids if words else BadWordIds()
         spellings = []
         for word in words:
             bare, spaced = self.encode(word.lstrip()), self.encode(" " + word.lstrip())
@@ -130,7 +156,20 @@ class Checkpoint(Vocabulary):
             if len(spaced) == len(bare) and spaced[:1] != bare[:1]:
                 spellings.append(tuple(spaced))
         # A token that the model has no embedding for cannot come.
-        return tuple(each for each in spellings if each and max(each) < self.model_vocab_size)
+        ids = BadWordIds(each for each in spellings if each and max(each) < self.model_vocab_size)
+        self._last_bad_words = tuple(words), ids
+        return ids
+
+    def _check_beginning(self, text: str, context_length: int) -> None:
+        """Count the tokens of ever longer beginnings. The text's length alone proves nothing,
+        since one token can take in any amount of whitespace or unknown text."""
+        length = too_many = context_length + _TOKENS_AT_A_CUT
+        while 2 * length < len(text):
+            # An added token after the cut may take in the whitespace before it.
+            count = len(self.encode(text[:length].rstrip()))
+            if count > too_many:
+                raise _no_room(f"more than {count - _TOKENS_AT_A_CUT:,}", context_length)
+            length = int(length * max(2, min(8, 1.25 * too_many / (count + 1))))
 
     def _checked(self, token_ids: list[Any]) -> list[int]:
         if not token_ids:
@@ -147,3 +186,10 @@ class Checkpoint(Vocabulary):
 
     def __repr__(self) -> str:
         return f"Checkpoint({self.model!r})"
+
+
+def _no_room(count: str, context_length: int) -> ContextLengthError:
+    return ContextLengthError(
+        f"The prompt has {count} tokens, which leaves no room for output in "
+        f"the context length of {context_length:,}. Shorten it."
+    )

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import signal
 import socket
+import sys
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -17,6 +18,10 @@ from endstop.contract import layers
 from endstop.contract.errors import SettingError
 from endstop.contract.params import SamplingParams
 from endstop.files.descriptors import raise_open_file_limit
+
+# The embedded engine gives up the GIL at each of a step's thousand torch calls. Beside a busy
+# thread it waits this long each time, which at Python's default of 5 ms would stop every stream.
+_GIL_SWITCH_SECONDS = 1e-4
 
 
 class RequestParams(StrEnum):
@@ -47,14 +52,16 @@ def serve(
     max_body_bytes: Annotated[int, typer.Option(min=1, help="Larger bodies get 413.")] = 8 << 20,
     max_queue: Annotated[int, typer.Option(min=1, help="Samples in flight; more get 429.")] = 4096,
     drain_seconds: Annotated[int, typer.Option(min=0, help="Time to finish on SIGTERM.")] = 300,
+    receive_seconds: Annotated[
+        float, typer.Option(min=0.1, help="Time for a half-sent request, before a 408.")
+    ] = 30,
     model_options: dict[str, Any],
     settings: dict[str, Any],
 ) -> None:
     """Serve a backend through OpenAI's routes and vLLM's token routes."""
     try:
-        import uvicorn
-
         from endstop.server.app import Limits, create_app
+        from endstop.server.http_server import HttpServer
         from endstop.server.render import Policy, Renderer
     except ModuleNotFoundError as error:
         raise SettingError(f"serve needs {error.name}. Install Endstop's 'server' extra.") from None
@@ -79,21 +86,16 @@ def serve(
             limit, limits = arguments["max_model_len"], Limits(api_key, max_body_bytes, max_queue)
             context = llm.backend.context_length if llm else checkpoint.usable_context(limit)
             app = create_app(Renderer(checkpoint, context, policy), llm, name, limits)
-            config = uvicorn.Config(
-                app,
-                log_level="warning",
-                backlog=4096,
-                timeout_graceful_shutdown=drain_seconds,
-                timeout_keep_alive=30,
-            )
+            server = HttpServer(app, receive_seconds, drain_seconds)
             gc.freeze()  # or each full collection walks all of torch and the vocabulary
-            listener.listen(config.backlog)
+            listener.listen(server.config.backlog)
             terminal.report(f"Serving {name} at http://{host}:{listener.getsockname()[1]}")
             # uvicorn raises the signal again once it has drained, and the LLM is yet to close.
             signal.signal(signal.SIGTERM, lambda *_: None)
-            await uvicorn.Server(config).serve([listener])
+            await server.serve([listener])
 
     raise_open_file_limit()
+    sys.setswitchinterval(_GIL_SWITCH_SECONDS)
     try:
         from uvloop import new_event_loop
     except ImportError:

@@ -6,7 +6,7 @@ from typing import Any
 
 from endstop.contract.errors import PromptError
 from endstop.contract.names import quote
-from endstop.contract.params import ParamsLike, as_params
+from endstop.contract.params import ParamsLike, SamplingParams, as_params
 from endstop.contract.values import plain
 
 Messages = Sequence[Mapping[str, Any]]
@@ -52,4 +52,5 @@ def as_requests(prompts: Prompts) -> list[Request]:
     items = [plain(item) for item in given]
     if items and isinstance(items[0], Number | Mapping):
         items = [items]
-    return [item if isinstance(item, Request) else Request(item) for item in items]
+    no_settings = SamplingParams()
+    return [item if isinstance(item, Request) else Request(item, no_settings) for item in items]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from endstop.contract.bad_words import BadWordIds
 from endstop.contract.completion import TopLogprobs
 from endstop.contract.model_input import ModelInput
 from endstop.contract.params import SamplingParams
@@ -19,7 +20,7 @@ class Sample:
     params: SamplingParams  # resolved; `max_tokens` is the budget and `seed` is this sample's
     stop_set: frozenset[int]
     ending_ids: frozenset[int]
-    bad_word_ids: tuple[tuple[int, ...], ...] = ()
+    bad_word_ids: BadWordIds = field(default=BadWordIds())
     output_token_ids: tuple[int, ...] = ()  # what is already generated, when resuming
     request_index: int = 0
     index: int = 0
@@ -27,6 +28,8 @@ class Sample:
     model_input: ModelInput = field(default=ModelInput([]), compare=False, repr=False)
 
     def __post_init__(self) -> None:
+        if type(self.bad_word_ids) is not BadWordIds:
+            object.__setattr__(self, "bad_word_ids", BadWordIds(self.bad_word_ids))
         derived = ModelInput(self.prompt_token_ids, self.params.cache_salt)
         if derived != self.model_input:
             object.__setattr__(self, "model_input", derived)
@@ -46,11 +49,7 @@ class Sample:
 
     def banned_after(self, output: Sequence[int]) -> list[int]:
         """What bad words and `min_tokens` ban next. A grammar applies `min_tokens` itself."""
-        banned = [
-            word[-1]
-            for word in self.bad_word_ids
-            if len(word) == 1 or tuple(output[1 - len(word) :]) == word[:-1]
-        ]
+        banned = self.bad_word_ids.banned_after(output)
         if not self.may_stop(output) and not self.params.constraint:
             banned += self.stop_set
         return banned

@@ -1,5 +1,6 @@
 """An Aho-Corasick automaton over the bytes of a set of stop strings."""
 
+import zlib
 from collections import deque
 from functools import lru_cache
 
@@ -8,6 +9,8 @@ class StopAutomaton:
     """A state is the longest tail of the bytes so far that begins a stop. State 0 is no tail."""
 
     def __init__(self, stops: tuple[str, ...]) -> None:
+        self.checksum = zlib.crc32(ascii(stops).encode())
+        self.first_characters = frozenset(stop[0] for stop in stops)
         self.children: list[dict[int, int]] = [{}]
         self.match: list[str | None] = [None]  # the longest stop that ends in this state
         depth = [0]

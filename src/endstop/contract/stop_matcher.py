@@ -1,7 +1,6 @@
 """`StopMatcher`: where a sequence ends, and what its text is."""
 
 import codecs
-import zlib
 from collections.abc import Iterable
 from itertools import compress
 
@@ -62,9 +61,9 @@ class StopMatcher:
         self._max_tokens = params.max_tokens and params.max_tokens - state.tokens
         self._shows_stop = params.include_stop_str_in_output
         self._automaton = stop_automaton(params.stop)
-        self._first_characters = frozenset(stop[0] for stop in params.stop)
+        self._first_characters = self._automaton.first_characters
 
-        self._checksum = zlib.crc32(ascii(params.stop).encode())
+        self._checksum = self._automaton.checksum
         fits = state.automaton < len(self._automaton.match) and len(state.held) == len(state.shown)
         if not fits or state.stops_checksum not in (None, self._checksum):
             raise SettingError(

@@ -1,18 +1,31 @@
 """The kinds of value that settings take, and the ordinary ways to write each."""
 
 import json
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
+from itertools import islice
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator
 
 from endstop.contract import limits
 from endstop.contract.schema import check_size
+
+_ENTRIES_AT_ONCE = 1024
 
 
 def plain(value: Any) -> Any:
     """Turn NumPy and torch scalars and arrays into Python's own."""
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def in_pieces(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """Validate a dict up to its first bad piece: pydantic takes seconds over a million errors."""
+    if not isinstance(value, dict) or len(value) <= _ENTRIES_AT_ONCE:
+        return validate(value)
+    entries, valid = iter(value.items()), {}
+    while piece := dict(islice(entries, _ENTRIES_AT_ONCE)):
+        valid |= validate(piece)
+    return valid
 
 
 def _number(value: Any) -> Any:
@@ -58,6 +71,10 @@ def _stop_token_ids(ids: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _bad_words(words: tuple[str, ...]) -> tuple[str, ...]:
+    if len(words) > limits.MAX_BAD_WORDS:
+        raise ValueError(f"has {len(words):,} words; the limit is {limits.MAX_BAD_WORDS:,}")
+    if any(_byte_length(word) > limits.MAX_BAD_WORD_BYTES for word in words):
+        raise ValueError(f"has a word over the limit of {limits.MAX_BAD_WORD_BYTES:,} bytes")
     if not all(_byte_length(word.strip()) for word in words):
         raise ValueError("may not hold an empty or blank word")
     return words
@@ -122,14 +139,21 @@ Switch = Annotated[bool, BeforeValidator(plain)]
 TokenId = Annotated[int, Field(ge=0), BeforeValidator(_number)]
 LogprobCount = Annotated[int, Field(ge=0, le=limits.MAX_LOGPROBS), BeforeValidator(_number)]
 Mode = Annotated[LogprobsMode, BeforeValidator(_logprobs_mode)]
-LogitBias = dict[TokenId, Annotated[Real, AfterValidator(_clamped_bias)]]
+_Bias = Annotated[Real, AfterValidator(_clamped_bias)]
+LogitBias = Annotated[dict[TokenId, _Bias], WrapValidator(in_pieces)]
 GrammarSource = Annotated[str, AfterValidator(_grammar_source)]
 CacheSalt = Annotated[str, BeforeValidator(_cache_salt)]
 JsonSchema = Annotated[dict[str, Any], BeforeValidator(_schema)]
 
-_Texts = Annotated[tuple[str, ...], BeforeValidator(_one_or_many), AfterValidator(_distinct)]
+_Strings = Annotated[tuple[str, ...], Field(fail_fast=True)]
+_Texts = Annotated[_Strings, BeforeValidator(_one_or_many), AfterValidator(_distinct)]
 StopStrings = Annotated[_Texts, AfterValidator(_stop_strings)]
 BadWords = Annotated[_Texts, AfterValidator(_bad_words)]
-Choices = Annotated[tuple[str, ...], AfterValidator(_distinct), AfterValidator(_choices)]
-_Ids = Annotated[tuple[TokenId, ...], BeforeValidator(_one_or_many), AfterValidator(_distinct)]
+Choices = Annotated[_Strings, AfterValidator(_distinct), AfterValidator(_choices)]
+_Ids = Annotated[
+    tuple[TokenId, ...],
+    Field(fail_fast=True),
+    BeforeValidator(_one_or_many),
+    AfterValidator(_distinct),
+]
 StopTokenIds = Annotated[_Ids, AfterValidator(_stop_token_ids)]

@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import contextlib
+import os
 import queue
 import threading
 from collections import defaultdict
@@ -28,6 +29,7 @@ class EngineThread:
         self._readers: dict[Sequence, tuple[asyncio.AbstractEventLoop, _Inbox]] = {}
         self._awaited: set[Future[None]] = set()
         self._failure: str | None = None
+        self._pid = os.getpid()
         self._thread = threading.Thread(target=self._serve, name="endstop-engine", daemon=True)
         self._thread.start()
         # A daemon thread that is inside torch when the interpreter exits aborts the process.
@@ -38,8 +40,7 @@ class EngineThread:
         inbox: _Inbox = asyncio.Queue()
         self._readers[sequence] = asyncio.get_running_loop(), inbox
         try:
-            if self._failure:
-                raise EngineError(self._failure)
+            self._check_running()
             self._commands.put(partial(self.engine.add, sequence))
             while isinstance(outcome := await inbox.get(), Chunk):
                 yield outcome
@@ -63,8 +64,7 @@ class EngineThread:
 
         self._awaited.add(done)
         try:
-            if self._failure:
-                raise EngineError(self._failure)
+            self._check_running()
             self._commands.put(command)
             await asyncio.wrap_future(done)
         finally:
@@ -78,6 +78,12 @@ class EngineThread:
     def close(self) -> None:
         self.stop()
         self._thread.join()
+
+    def _check_running(self) -> None:
+        if self._pid != os.getpid():
+            raise EngineError("A forked child has no engine thread. Start the child with 'spawn'.")
+        if self._failure:
+            raise EngineError(self._failure)
 
     def _serve(self) -> None:
         try:

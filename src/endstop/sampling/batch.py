@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -57,8 +58,9 @@ def sample_batch(logits: torch.Tensor, rows: Sequence[Row], kernel: SampleKernel
     edited_rows = [number for number, row in enumerate(rows) if has_edits(row)]
     with_edits = {number: place for place, number in enumerate(edited_rows)}
     edited = logits.new_empty(len(with_edits), size)
+    shared: dict[int, Any] = {}
     for number, place in with_edits.items():
-        edit_logits(edited[place].copy_(logits[number]), rows[number])
+        edit_logits(edited[place].copy_(logits[number]), rows[number], shared)
     table = [x for n, row in enumerate(rows) for x in _settings(row, size, with_edits.get(n, -1))]
     settings = np.array(table, np.float64).reshape(len(rows), at.EDITED_ROW + 1)
     results = logits.new_zeros(len(rows), at.FLOOR + 1, dtype=torch.float64)

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,17 +20,26 @@ def has_edits(row: Row) -> bool:
     return bool(penalised or params.logit_bias or row.banned or row.allowed is not None)
 
 
-def edit_logits(logits: torch.Tensor, row: Row) -> None:
-    """Edit one row, [vocabulary] in float32, in place."""
-    params = row.params
+def edit_logits(logits: torch.Tensor, row: Row, shared: dict[int, Any] | None = None) -> None:
+    """Edit one row, [vocabulary] in float32, in place.
+
+    The samples of a request have the same bias and prompt. `shared` keeps those as tensors, by
+    their objects' ids, for the other rows of one batch.
+    """
+    params, shared = row.params, {} if shared is None else shared
 
     def tensor(values: Iterable[float], dtype: type = np.int64) -> torch.Tensor:
         return to_device(np.fromiter(values, dtype), logits.device)
 
-    if params.logit_bias:
-        logits[tensor(params.logit_bias)] += tensor(params.logit_bias.values(), np.float32)
+    if bias := params.logit_bias:
+        if id(bias) not in shared:
+            shared[id(bias)] = tensor(bias), tensor(bias.values(), np.float32)
+        logits.index_add_(0, *shared[id(bias)])
     if params.repetition_penalty != 1:
-        seen = tensor({*row.prompt_token_ids, *row.output_token_ids})
+        if id(prompt := row.prompt_token_ids) not in shared:
+            shared[id(prompt)] = tensor(set(prompt))
+        # A token that is in both is given the same new value twice.
+        seen = torch.cat([shared[id(prompt)], tensor(set(row.output_token_ids))])
         values, penalty = logits[seen].double(), params.repetition_penalty
         logits[seen] = torch.where(values > 0, values / penalty, values * penalty).float()
     if params.presence_penalty or params.frequency_penalty:

@@ -1,6 +1,5 @@
 """The routes."""
 
-import asyncio
 import time
 import uuid
 from collections.abc import Callable
@@ -19,19 +18,22 @@ from starlette.responses import Response
 from endstop.async_llm import AsyncLLM
 from endstop.contract.errors import EndstopError, SettingError
 from endstop.contract.names import quote
+from endstop.off_loop import LARGE, off_loop, size_of
 from endstop.prepare import PreparedRequest
 from endstop.server import bodies, spellings
 from endstop.server.auth_and_limits import AuthAndLimits
 from endstop.server.derender import derender
+from endstop.server.encoding import encoded, encoded_in_pieces, json_response
 from endstop.server.errors import HttpError, error_response
-from endstop.server.generation import Generation, Generator, json_response
+from endstop.server.generation import Generation, Generator
+from endstop.server.large_bodies import LargeBodyRoute, problem_in
 from endstop.server.metrics import Metrics
 from endstop.server.render import Renderer
+from endstop.server.repeats import MAX_REPEATED_TOKENS, check_repeats
 from endstop.server.replies import Reply
 from endstop.server.token_replies import TokenReply
 
 _T = TypeVar("_T")
-_LARGE_BODY_BYTES = 1 << 15  # tokenizing more than this would hold up other streams
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Limits:
 def create_app(renderer: Renderer, llm: AsyncLLM | None, model: str, limits: Limits) -> FastAPI:
     """Without an LLM, it serves only what a tokenizer can."""
     app, metrics = FastAPI(title="Endstop", version=version("endstop"), redoc_url=None), Metrics()
+    app.router.route_class, app.state.max_body_bytes = LargeBodyRoute, limits.max_body_bytes
     app.add_middleware(AuthAndLimits, metrics, limits.api_key, limits.max_body_bytes)
     for kind in (EndstopError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _on_error)
@@ -70,7 +73,7 @@ def create_app(renderer: Renderer, llm: AsyncLLM | None, model: str, limits: Lim
 
     @app.get("/health")
     async def health() -> Response:
-        return json_response({"status": "ok"})
+        return json_response(encoded({"status": "ok"}))
 
     @app.get("/metrics")
     async def prometheus() -> Response:
@@ -82,12 +85,7 @@ def create_app(renderer: Renderer, llm: AsyncLLM | None, model: str, limits: Lim
 async def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
-        place = ".".join(str(part)[:40] for part in first["loc"][1:4]) or "The body"
-        hint = " Send it as application/json." if isinstance(first.get("input"), bytes) else ""
-        message = f"{place}: {first['msg']}.{hint}"
-        if first["type"] == "json_invalid":
-            message = f"The body is not JSON: {first['ctx']['error']} at character {place}."
-        error = HttpError(400, message)
+        error = HttpError(400, problem_in(first, first["loc"][1:]))
     elif isinstance(error, HTTPException):
         response = error_response(HttpError(error.status_code, error.detail))
         response.headers.update(error.headers or {})
@@ -101,11 +99,11 @@ class _Routes:
         self._checkpoint, self._created = renderer.checkpoint, int(time.time())
 
     async def models(self) -> Response:
-        return json_response({"object": "list", "data": [self._card()]})
+        return json_response(encoded({"object": "list", "data": [self._card()]}))
 
     async def model(self, name: str) -> Response:
         self._check_model(name)
-        return json_response(self._card())
+        return json_response(encoded(self._card()))
 
     async def complete(self, body: bodies.CompletionBody, request: Request) -> Response:
         return await self._one_call(body, request)
@@ -114,10 +112,10 @@ class _Routes:
         return await self._one_call(body, request)
 
     async def render_completion(self, body: bodies.CompletionBody, request: Request) -> Response:
-        return json_response(await self._generate_bodies(body, request))
+        return await self._answer(body, request, lambda: self._generate_bodies(body))
 
     async def render_chat(self, body: bodies.ChatBody, request: Request) -> Response:
-        return json_response((await self._generate_bodies(body, request))[0])
+        return await self._answer(body, request, lambda: self._generate_bodies(body)[0])
 
     async def generate(self, body: bodies.GenerateBody, request: Request) -> Response:
         def prepared() -> PreparedRequest:
@@ -129,15 +127,11 @@ class _Routes:
         reply = TokenReply(body, ready.resolved, self._model, reply_id, int(time.time()))
         return Generation(self._generator, body, [ready], reply)
 
-    async def derender_completion(
-        self, body: bodies.CompletionDerenderBody, request: Request
-    ) -> Response:
-        work = partial(derender, self._renderer, self._model, body)
-        return json_response(await self._work(body, request, work))
+    async def derender_completion(self, body: bodies.CompletionDerenderBody) -> Response:
+        return await self._derender(body)
 
-    async def derender_chat(self, body: bodies.ChatDerenderBody, request: Request) -> Response:
-        work = partial(derender, self._renderer, self._model, body)
-        return json_response(await self._work(body, request, work))
+    async def derender_chat(self, body: bodies.ChatDerenderBody) -> Response:
+        return await self._derender(body)
 
     async def tokenize(self, body: bodies.TokenizeBody, request: Request) -> Response:
         def tokens() -> list[int]:
@@ -148,16 +142,18 @@ class _Routes:
             prompt = self._renderer.prompt_of(body.prompt, body.add_special_tokens)
             return self._checkpoint.render(prompt) if body.prompt else []
 
-        token_ids = await self._work(body, request, tokens)
-        limit = self._renderer.context_length
-        return json_response({"tokens": token_ids, "count": len(token_ids), "max_model_len": limit})
+        def reply() -> dict[str, Any]:
+            token_ids, limit = tokens(), self._renderer.context_length
+            return {"tokens": token_ids, "count": len(token_ids), "max_model_len": limit}
+
+        return await self._answer(body, request, reply)
 
     async def detokenize(self, body: bodies.DetokenizeBody, request: Request) -> Response:
         def text() -> str:
             token_ids = body.tokens and self._checkpoint.render(body.tokens)
             return self._checkpoint.text_of(token_ids)
 
-        return json_response({"prompt": await self._work(body, request, text)})
+        return await self._answer(body, request, lambda: {"prompt": text()})
 
     async def _one_call(
         self, body: bodies.CompletionBody | bodies.ChatBody, request: Request
@@ -167,10 +163,18 @@ class _Routes:
         reply = Reply(rendered, self._checkpoint, self._model, _new_id(body), int(time.time()))
         return Generation(self._generator, body, rendered.requests, reply)
 
-    async def _generate_bodies(
-        self, body: bodies.CompletionBody | bodies.ChatBody, request: Request
+    async def _derender(self, body: bodies.DerenderBody) -> Response:
+        """Always in a thread, since a small body can ask for its prompt in each of many choices."""
+        self._check_model(body.model)
+        work = partial(derender, self._renderer, self._model, body)
+        return json_response(await off_loop(lambda: encoded_in_pieces(work())))
+
+    def _generate_bodies(
+        self, body: bodies.CompletionBody | bodies.ChatBody
     ) -> list[dict[str, Any]]:
-        rendered = await self._work(body, request, lambda: self._renderer.render(body))
+        rendered = self._renderer.render(body)
+        if (count := len(rendered.requests)) > 1:
+            check_repeats(count * size_of(rendered.params.given(), most=MAX_REPEATED_TOKENS))
         shared = body.model_dump(include={"stream_options", "return_token_ids"})
         shared |= {"model": self._model, "stream": bool(body.stream)}
         own = [
@@ -180,8 +184,13 @@ class _Routes:
 
     async def _work(self, body: bodies.Body, request: Request, work: Callable[[], _T]) -> _T:
         self._check_model(body.model)
-        is_large = request.scope["body_bytes"] > _LARGE_BODY_BYTES
-        return await asyncio.to_thread(work) if is_large else work()
+        return await off_loop(work, request.scope["body_bytes"])
+
+    async def _answer(
+        self, body: bodies.Body, request: Request, work: Callable[[], Any]
+    ) -> Response:
+        encode = encoded if request.scope["body_bytes"] < LARGE else encoded_in_pieces
+        return json_response(await self._work(body, request, lambda: encode(work())))
 
     def _check_model(self, name: str | None) -> None:
         if name and name not in (self._model, PurePath(self._model).name):

@@ -1,12 +1,19 @@
 """The request bodies. Settings pass through them untouched, for `SamplingParams` to check."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, WrapValidator
 
+from endstop.contract.limits import MAX_SAMPLES
 from endstop.contract.params import SamplingParams
+from endstop.contract.values import in_pieces
 
-TokenIds = list[Annotated[StrictInt, Field(ge=0)]]
+_T = TypeVar("_T")
+# Only the first error is shown, and collecting a million would take seconds.
+_List = Annotated[list[_T], Field(fail_fast=True)]
+ByNumber = Annotated[dict[int, _T], WrapValidator(in_pieces)]
+
+TokenIds = _List[Annotated[StrictInt, Field(ge=0)]]
 Logprob = Annotated[float, Field(allow_inf_nan=False)]
 
 
@@ -48,7 +55,7 @@ class OpenAiBody(Streamable):
 class CompletionBody(OpenAiBody):
     """The body of /v1/completions."""
 
-    prompt: str | list[str] | TokenIds | list[TokenIds]
+    prompt: str | _List[str] | TokenIds | _List[TokenIds]
     echo: bool | None = None
     logprobs: StrictInt | StrictBool | None = None
     add_special_tokens: bool = True
@@ -57,8 +64,8 @@ class CompletionBody(OpenAiBody):
 class Chat(BaseModel):
     """Messages, and all else that the chat template is given."""
 
-    messages: list[dict[str, Any]] | None = None
-    tools: list[dict[str, Any]] | None = None
+    messages: _List[dict[str, Any]] | None = None
+    tools: _List[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -69,7 +76,7 @@ class Chat(BaseModel):
 class ChatBody(OpenAiBody, Chat):
     """The body of /v1/chat/completions."""
 
-    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    messages: Annotated[_List[dict[str, Any]], Field(min_length=1)]
     logprobs: bool | None = None
     top_logprobs: StrictInt | None = None
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
@@ -108,17 +115,20 @@ class ScoredToken(BaseModel):
     token_id: Annotated[int, Field(ge=0)]
     logprob: Logprob
 
+    def model_post_init(self, context: Any) -> None:
+        """Python code, which lets other threads have the GIL while pydantic reads a long list."""
+
 
 class SampledToken(ScoredToken):
     """A sampled token, with the top logprobs at its position."""
 
-    top_logprobs: list[ScoredToken] = []
+    top_logprobs: _List[ScoredToken] = Field(default_factory=list)
 
 
 class GeneratedLogprobs(BaseModel):
     """A generated choice's logprobs, one entry for each token."""
 
-    content: list[SampledToken] | None = None
+    content: _List[SampledToken] | None = None
 
 
 class GeneratedChoice(BaseModel):
@@ -132,7 +142,7 @@ class GeneratedChoice(BaseModel):
     output_text: str | None = None
     seed: int | None = None
     grammar_complete: bool | None = None
-    approximate: list[str] | None = None
+    approximate: _List[str] | None = None
     logprobs_mode: str | None = None
 
 
@@ -154,9 +164,9 @@ class Generated(BaseModel):
 
     request_id: str = ""
     created: int | None = None
-    choices: list[GeneratedChoice]
+    choices: Annotated[_List[GeneratedChoice], Field(max_length=MAX_SAMPLES)]
     usage: Usage | None = None
-    prompt_logprobs: list[dict[int, PromptLogprob] | None] | None = None
+    prompt_logprobs: _List[ByNumber[PromptLogprob] | None] | None = None
 
 
 class DerenderBody(Body):
@@ -165,10 +175,11 @@ class DerenderBody(Body):
     request: CompletionBody | ChatBody | None = None
     stream: bool = False
     generate_response: Generated | None = None  # a chat's
-    generate_responses: list[Generated] | None = None  # one for each prompt of a completion
+    # One for each prompt of a completion.
+    generate_responses: Annotated[_List[Generated], Field(max_length=MAX_SAMPLES)] | None = None
     generate_chunk: Generated | None = None
     stream_state: dict[str, Any] | None = None
-    prompt_tokens: list[int] | int | None = None
+    prompt_tokens: _List[int] | int | None = None
     prompt_index: Annotated[int, Field(ge=0)] = 0  # which prompt a stream's chunk belongs to
 
 

@@ -9,18 +9,20 @@ from endstop.backends.outside.connection import likeliest
 from endstop.checkpoint import Checkpoint
 from endstop.contract.errors import SettingError
 from endstop.contract.layers import resolve
+from endstop.contract.limits import MAX_SAMPLES
 from endstop.contract.stop_matcher import StopMatcher, StopState
 from endstop.server import bodies
 from endstop.server.choice_delta import ChoiceDelta, details_of, usage
 from endstop.server.render import Rendered, Renderer
+from endstop.server.repeats import check_repeats, prompt_repeats
 from endstop.server.replies import ChoiceState, Reply
 
 
 class _StreamState(BaseModel):
     """What the client carries from one chunk to the next. Its size does not grow with the text."""
 
-    matchers: dict[int, StopState] = {}
-    choices: dict[int, ChoiceState] = {}
+    matchers: bodies.ByNumber[StopState] = {}
+    choices: bodies.ByNumber[ChoiceState] = {}
 
 
 def derender(renderer: Renderer, model: str, body: bodies.DerenderBody) -> dict[str, Any]:
@@ -54,6 +56,9 @@ class _Derenderer:
             raise SettingError("There should be one generate response for each prompt.")
         if body.prompt_tokens is None and all(each.usage for each in responses):
             self._reply.prompt_tokens = sum(r.usage.prompt_tokens for r in responses if r.usage)
+        if sum(len(each.choices) for each in responses) > MAX_SAMPLES:
+            raise SettingError(f"The choices are over the limit of {MAX_SAMPLES:,}. Send fewer.")
+        check_repeats(sum(self._repeats(each, number) for number, each in enumerate(responses)))
         deltas = [
             self._delta(r, i, choice) for i, r in enumerate(responses) for choice in r.choices
         ]
@@ -64,6 +69,7 @@ class _Derenderer:
             raise SettingError(
                 f"The request has no prompt {body.prompt_index}. Check prompt_index."
             )
+        check_repeats(self._repeats(chunk, body.prompt_index))
         try:
             state = self._state = _StreamState.model_validate(body.stream_state or {})
         except ValidationError:
@@ -73,6 +79,12 @@ class _Derenderer:
         if chunk.usage:
             result["usage"] = usage(chunk.usage.prompt_tokens, chunk.usage.completion_tokens or 0)
         return {"chunk": result, "stream_state": state.model_dump(mode="json")}
+
+    def _repeats(self, response: bodies.Generated, number: int) -> int:
+        rendered = self._rendered
+        shown = len(rendered.prompts[number]) * prompt_repeats(rendered.body, rendered.params)
+        scored = sum(len(row or ()) for row in response.prompt_logprobs or ())
+        return len(response.choices) * max(shown, scored)
 
     def _delta(
         self, response: bodies.Generated, number: int, choice: bodies.GeneratedChoice

@@ -44,6 +44,11 @@ def error_json(error: Exception) -> str:
     return json.dumps({"error": {"message": message, "type": kind, "param": None, "code": code}})
 
 
+def error_events(error: Exception) -> bytes:
+    """How a stream ends when it fails."""
+    return b"data: %s\n\ndata: [DONE]\n\n" % error_json(error).encode()
+
+
 def _without_overflow_words(message: str) -> str:
     """NeMo-Gym takes a 400 with these for an overflow, and hides it as an empty completion."""
     other = "max_new_tokens" if "max_completion_tokens" in message else "max_completion_tokens"

@@ -1,38 +1,32 @@
 """The response that runs a request: it aborts on a disconnect and never outruns its reader."""
 
 import asyncio
-import json
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from endstop.async_llm import AsyncLLM
-from endstop.contract.completion import Completion
+from endstop.contract.completion import Completion, Delta
 from endstop.contract.errors import EndstopError
+from endstop.off_loop import LARGE, off_loop
 from endstop.prepare import PreparedRequest
 from endstop.server.bodies import Streamable, StreamOptions
 from endstop.server.choice_delta import ChoiceDelta, ReplyFormat, usage
-from endstop.server.errors import HttpError, error_json, error_response
+from endstop.server.encoding import encoded, encoded_in_pieces, json_response
+from endstop.server.errors import HttpError, error_events, error_response
 from endstop.server.metrics import Metrics
+from endstop.server.repeats import check_repeats, prompt_repeats
 
 STALLED_READER_SECONDS = 60.0
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
-
-def encoded(content: Any) -> bytes:
-    try:
-        return msgspec.json.encode(content)
-    except (UnicodeEncodeError, OverflowError):  # a lone surrogate, or a huge integer
-        return json.dumps(content).encode()
-
-
-def json_response(content: Any) -> Response:
-    return Response(encoded(content), media_type="application/json")
+_Parts = Sequence[Delta | Completion]
+_Encode = Callable[[Any], bytes]
 
 
 class Generator:
@@ -59,6 +53,9 @@ class Generation(Response):
         self._requests, self._params = requests, requests[0].resolved
         self._options = body.stream_options or StreamOptions()
         self._tokens_sent: Counter[tuple[int, int]] = Counter()  # by prompt and sample
+        self._prompt_repeats = prompt_repeats(body, self._params)
+        check_repeats(self._prompt_repeats * self._params.n * reply_format.prompt_tokens)
+        self._begun: set[tuple[int, int]] = set()
         self._started = False
         self._sending_since: float | None = None
 
@@ -89,7 +86,7 @@ class Generation(Response):
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             if not self._request.stream:
-                reply = self._format.with_usage(await self._whole_choices(), streamed=False)
+                reply = await self._written(self._whole, await self._completions())
                 await json_response(reply)(scope, receive, send)
                 return
             await self._stream(send)
@@ -99,21 +96,22 @@ class Generation(Response):
             if not self._started:
                 await error_response(error)(scope, receive, send)
                 return
-            await self._send(send, b"data: %s\n\n" % error_json(error).encode())
-        await self._send(send, b"data: [DONE]\n\n", more=False)
+            await self._send(send, error_events(error), more=False)
+        else:
+            await self._send(send, b"data: [DONE]\n\n", more=False)
 
-    async def _whole_choices(self) -> list[ChoiceDelta]:
-        deltas = []
+    async def _completions(self) -> list[Completion]:
+        completions = []
         for result in await self._generator.llm.generate(self._requests, return_exceptions=True):
             if isinstance(result, EndstopError):
                 raise result
             self._count(result)
-            deltas.append(ChoiceDelta.of(result))
-        return deltas
+            completions.append(result)
+        return completions
 
     async def _stream(self, send: Send) -> None:
         if self._params.prompt_logprobs is not None:  # they come first, and are known only last
-            await self._send(send, self._events(await self._whole_choices()))
+            await self._send(send, await self._written(self._events, await self._completions()))
         else:
             async with self._generator.llm.stream(self._requests) as stream:
                 async for first in stream:
@@ -121,12 +119,28 @@ class Generation(Response):
                     for delta in deltas:
                         if delta.completion:
                             self._count(delta.completion)
-                    await self._send(send, self._events(map(ChoiceDelta.of, deltas)))
+                    await self._send(send, await self._written(self._events, deltas))
         if self._options.include_usage:
             await self._send(send, b"data: %s\n\n" % encoded(self._format.with_usage([], True)))
 
-    def _events(self, deltas: Iterable[ChoiceDelta]) -> bytes:
-        return b"".join([b"data: %s\n\n" % encoded(self._event(each)) for each in deltas])
+    async def _written(self, write: Callable[[_Parts, _Encode], bytes], parts: _Parts) -> bytes:
+        """Off the event loop, if there is much to write."""
+        size, for_a_token = 0, 1 + (self._params.logprobs or 0)
+        for part in parts:
+            size += 1 + len(part.token_ids) * for_a_token
+            if self._prompt_repeats and (part.request_index, part.index) not in self._begun:
+                self._begun.add((part.request_index, part.index))
+                size += len(self._requests[part.request_index].prompt) * self._prompt_repeats
+        if size < LARGE:
+            return write(parts, encoded)
+        return await off_loop(partial(write, parts, encoded_in_pieces))
+
+    def _whole(self, parts: _Parts, encode: _Encode) -> bytes:
+        return encode(self._format.with_usage(map(ChoiceDelta.of, parts), streamed=False))
+
+    def _events(self, parts: _Parts, encode: _Encode) -> bytes:
+        events = (self._event(ChoiceDelta.of(part)) for part in parts)
+        return b"".join([b"data: %s\n\n" % encode(event) for event in events])
 
     def _event(self, delta: ChoiceDelta) -> dict[str, Any]:
         before, event = self._format.completion_tokens, self._format.write([delta])

@@ -95,9 +95,12 @@ def _decided_length(text: str, tag: str) -> int:
 
 def _closing_tag(body: str) -> int:
     """The first that is not inside a JSON string."""
-    end = body.find(END_CALL)
-    while end >= 0 and body[:end].replace("\\\\", "").replace('\\"', "").count('"') % 2:
-        end = body.find(END_CALL, end + 1)
+    start = quotes = 0
+    while (end := body.find(END_CALL, start)) >= 0:
+        quotes += body[start:end].replace("\\\\", "").replace('\\"', "").count('"')
+        if quotes % 2 == 0:
+            break
+        start = end + len(END_CALL)
     return end
 
 

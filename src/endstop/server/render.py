@@ -10,7 +10,7 @@ from endstop.contract.errors import PromptError, SettingError
 from endstop.contract.limits import MAX_SAMPLES
 from endstop.contract.params import SAMPLING_VALUES, SamplingParams, as_params
 from endstop.contract.request import Request
-from endstop.prepare import PreparedRequest, prepare
+from endstop.prepare import PreparedRequest, Preparer
 from endstop.server import parsing, spellings
 from endstop.server.bodies import Chat, ChatBody, CompletionBody, GenerateBody, OpenAiBody
 
@@ -61,16 +61,24 @@ class Renderer:
         return self._chat(body) if isinstance(body, ChatBody) else self._completion(body)
 
     def prepare(self, request: Request, body: OpenAiBody | GenerateBody) -> PreparedRequest:
-        config = self.policy.config_for(request.params)
+        return self._preparer(request.params, body).prepare(request)
+
+    def _preparer(self, own: SamplingParams, body: OpenAiBody | GenerateBody) -> Preparer:
+        config = self.policy.config_for(own)
         if config.constraint and spellings.lifts_constraint(body):
             config = as_params(config.given() | {config.constraint: None})
-        return prepare(self.checkpoint, self.context_length, request, config)
+        return Preparer(self.checkpoint, self.context_length, config, own)
 
-    def prompt_of(self, given: str | list[int], add_special_tokens: bool) -> str | list[int]:
-        is_bare_text = isinstance(given, str) and not add_special_tokens
-        return self.checkpoint.encode(str(given)) if is_bare_text else given
+    def prompt_of(
+        self, given: str | list[int], add_special_tokens: bool, context_length: int | None = None
+    ) -> str | list[int]:
+        if isinstance(given, str) and not add_special_tokens:
+            return self.checkpoint.encode(given, context_length=context_length)
+        return given
 
-    def chat_request(self, chat: Chat, params: SamplingParams | None = None) -> Request:
+    def chat_request(
+        self, chat: Chat, params: SamplingParams | None = None, context_length: int | None = None
+    ) -> Request:
         """Earlier turns keep their exact ids, where the messages carry them."""
         names = {"add_generation_prompt", "continue_final_message", "reasoning_effort"}
         own = chat.model_dump(include=names, exclude_none=True)
@@ -80,7 +88,7 @@ class Renderer:
             if message.get("role") == "assistant" and (prefix := prefix or _recorded_ids(message)):
                 prefix = self.checkpoint.render(prefix)
                 around = messages[:place], messages[place + 1 :], chat.tools, arguments
-                after = tokens_after_turn(self.checkpoint, prefix[-1], *around)
+                after = tokens_after_turn(self.checkpoint, prefix[-1], *around, context_length)
                 return Request(prefix + after, params)
         if prefix:
             raise PromptError(
@@ -98,14 +106,13 @@ class Renderer:
         own = as_params(settings, logprobs=top_count, prompt_logprobs=of_prompt)
         given: Any = body.prompt
         one = isinstance(given, str) or not given or isinstance(given[0], int)
-        prompts, requests = [given] if one else given, []
-        for each in prompts:
-            prompt = self.prompt_of(each, body.add_special_tokens)
-            requests.append(self.prepare(Request(prompt, own), body))
-            if len(prompts) * requests[0].resolved.n > MAX_SAMPLES:
-                raise SettingError(
-                    f"Prompts times n is over the limit of {MAX_SAMPLES:,} samples. Send fewer."
-                )
+        prompts, preparer = [given] if one else given, self._preparer(own, body)
+        if len(prompts) * preparer.resolved.n > MAX_SAMPLES:
+            raise SettingError(
+                f"Prompts times n is over the limit of {MAX_SAMPLES:,} samples. Send fewer."
+            )
+        prompts = (self.prompt_of(p, body.add_special_tokens, self.context_length) for p in prompts)
+        requests = [preparer.prepare(Request(prompt, own)) for prompt in prompts]
         token_ids = [each.sample.prompt_token_ids for each in requests]
         return Rendered(body, token_ids, requests[0].resolved, None, only_echoes, requests)
 
@@ -126,7 +133,8 @@ class Renderer:
             settings["json_schema"], parser.mode = forced_call, "bare call"
         if self._tags_are_special:
             settings.setdefault("skip_special_tokens", False)
-        prepared = self.prepare(self.chat_request(body, SamplingParams(**settings)), body)
+        request = self.chat_request(body, SamplingParams(**settings), self.context_length)
+        prepared = self.prepare(request, body)
         prompt, params = prepared.sample.prompt_token_ids, prepared.resolved
         if not params.constraint:
             if parser.reasoning and _opens_reasoning(self.checkpoint, prompt):

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 from endstop.checkpoint import Checkpoint
@@ -123,13 +124,18 @@ class Reply(ReplyFormat):
         self, delta: ChoiceDelta, number: int, call: tuple[str, str], streamed: bool
     ) -> dict[str, Any]:
         """Its id comes from the conversation, so that every route gives the same one."""
-        place = f"{self._rendered.prompts[0]} {delta.index} {number}".encode()
+        place = self._prompt_hash.copy()
+        place.update(f" {delta.index} {number}".encode())
         return {
             **({"index": number} if streamed else {}),
-            "id": f"call_{hashlib.blake2b(place, digest_size=12).hexdigest()}",
+            "id": f"call_{place.hexdigest()}",
             "type": "function",
             "function": {"name": call[0], "arguments": call[1]},
         }
+
+    @cached_property
+    def _prompt_hash(self) -> hashlib.blake2b:
+        return hashlib.blake2b(str(self._rendered.prompts[0]).encode(), digest_size=12)
 
     def _rows(self, delta: ChoiceDelta) -> list[TopLogprobs]:
         if not self._shows_logprobs:
@@ -149,7 +155,7 @@ class Reply(ReplyFormat):
         return likeliest_by_text((self._name(token), value) for token, value in row.items())
 
     def _scored(self, token: int, logprob: float) -> dict[str, Any]:
-        return {"token": self._name(token), "logprob": logprob, "bytes": list(self._bytes(token))}
+        return {"token": self._name(token), "logprob": logprob, "bytes": tuple(self._bytes(token))}
 
     def _bytes(self, token: int) -> bytes:
         return self._vocabulary.token_bytes[token]
