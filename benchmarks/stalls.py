@@ -118,26 +118,44 @@ def cases(context):
     yield "half a request", (None, HALF_A_REQUEST)
 
 
+class Asked(msgspec.Struct):
+    max_tokens: int
+    prompt: msgspec.Raw
+    stream: bool = False
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
 class Engine(scripted_server.Connection):
-    """The scripted server with a long context, and with logprobs for a request that asks."""
+    """The scripted server with a long context and logprobs. It skips most of a large body, since
+    parsing that would make gaps of its own."""
+
+    asked = None
 
     def data_received(self, data):
-        self.request = self.received + data
+        head, _, body = (self.received + data).partition(b"\r\n\r\n")
+        try:
+            self.asked = msgspec.json.decode(body, type=Asked) if body.endswith(b"}") else None
+        except msgspec.DecodeError:
+            self.asked = None
+        if self.asked and len(body) > 4096:
+            body = msgspec.json.encode(msgspec.structs.replace(self.asked, prompt=[97]))
+            self.received, start = b"", head.partition(b"\r\n")[0]
+            data = b"%s\r\ncontent-length: %d\r\n\r\n%s" % (start, len(body), body)
         super().data_received(data)
 
     def answer(self, status, text):
         text = text.replace("4096", str(CONTEXTS["scripted"])) if "max_model_len" in text else text
-        if status == 200 and b'logprobs":' in self.request:
-            asked = msgspec.json.decode(self.request.partition(b"\r\n\r\n")[2])
+        if status == 200 and (asked := self.asked):
             reply = json.loads(text)
             choice = reply["choices"][0]
-            if (count := asked.get("logprobs")) is not None:
-                top = {f"token_id:{97 + rank}": -1.0 - rank for rank in range(count)}
+            if asked.logprobs is not None:
+                top = {f"token_id:{97 + rank}": -1.0 - rank for rank in range(asked.logprobs)}
                 rows = [top] * len(choice["token_ids"])
                 choice["logprobs"] = {"token_logprobs": [-1.0] * len(rows), "top_logprobs": rows}
-            if (count := asked.get("prompt_logprobs")) is not None:
+            if (count := asked.prompt_logprobs) is not None:
                 top = {97 + rank: {"logprob": -1.0 - rank} for rank in range(count or 1)}
-                choice["prompt_logprobs"] = [None, *[top] * (len(asked["prompt"]) - 1)]
+                choice["prompt_logprobs"] = [None, *[top] * bytes(asked.prompt).count(b",")]
             text = msgspec.json.encode(reply).decode()
         super().answer(status, text)
 

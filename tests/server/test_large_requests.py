@@ -67,6 +67,11 @@ def test_a_large_body_gets_the_same_errors(served, wrong):
     assert (status, served.send("/v1/completions", body | PADDING)) == (400, (400, error))
 
 
+@pytest.mark.parametrize(("last", "status"), [(98, 200), (-1, 400), (True, 400), (1.0, 400)])
+def test_every_id_of_a_long_list_is_checked(served, last, status):
+    assert served.send("/detokenize", {"tokens": [98] * 9000 + [last]})[0] == status
+
+
 def test_a_large_reply_is_written_off_the_loop(served, monkeypatch):
     threads = threads_that_call(monkeypatch, ChoiceDelta, "choice_fields")
     reply = served.post("/v1/completions", {"prompt": "a" * 200, "n": 30, "echo": True})

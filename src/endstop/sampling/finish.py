@@ -78,9 +78,13 @@ def _stop_table(stop_strings: tuple[str, ...], ending_ids: frozenset[int]) -> ND
     nodes = np.zeros((len(automaton.children), at.NODE_WIDTH), np.int32)
     nodes[:, at.NODE_FALLBACK] = automaton.fallback
     nodes[:, at.NODE_MATCHES] = [stop is not None for stop in automaton.match]
+    firsts, siblings, labels = ([0] * len(nodes) for _ in range(3))  # quicker to fill than arrays
     for state, children in enumerate(automaton.children):
         for byte, child in children.items():
-            nodes[child, at.NODE_BYTE] = byte
-            nodes[child, at.NODE_SIBLING] = nodes[state, at.NODE_CHILD]
-            nodes[state, at.NODE_CHILD] = child
+            labels[child], siblings[child], firsts[state] = byte, firsts[state], child
+    nodes[:, at.NODE_CHILD], nodes[:, at.NODE_SIBLING], nodes[:, at.NODE_BYTE] = (
+        firsts,
+        siblings,
+        labels,
+    )
     return np.concatenate([np.array([len(ending_ids), *ending_ids], np.int32), nodes.ravel()])

@@ -1,5 +1,6 @@
 """The request bodies. Settings pass through them untouched, for `SamplingParams` to check."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, WrapValidator
@@ -7,13 +8,24 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, WrapVa
 from endstop.contract.limits import MAX_SAMPLES
 from endstop.contract.params import SamplingParams
 from endstop.contract.values import in_pieces
+from endstop.off_loop import LARGE
 
 _T = TypeVar("_T")
 # Only the first error is shown, and collecting a million would take seconds.
 _List = Annotated[list[_T], Field(fail_fast=True)]
 ByNumber = Annotated[dict[int, _T], WrapValidator(in_pieces)]
 
-TokenIds = _List[Annotated[StrictInt, Field(ge=0)]]
+
+def _token_ids(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """A long list is checked in pieces, so that other threads can have the GIL in between."""
+    if isinstance(value, list) and len(value) > LARGE:
+        pieces = (value[start : start + LARGE] for start in range(0, len(value), LARGE))
+        if all(set(map(type, piece)) == {int} and min(piece) >= 0 for piece in pieces):
+            return value
+    return validate(value)
+
+
+TokenIds = Annotated[_List[Annotated[StrictInt, Field(ge=0)]], WrapValidator(_token_ids)]
 Logprob = Annotated[float, Field(allow_inf_nan=False)]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import partial
 from typing import Any, get_type_hints
 
+import msgspec
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
@@ -45,8 +46,7 @@ class _Request(Request):
         if _brackets(data) > most and _brackets(_without_strings(data)) > most:
             raise HTTPException(413, f"The body is over the limit of {most:,} arrays and objects.")
         try:
-            # The hook runs Python code, which is when another thread can take the GIL.
-            return self._kind.model_validate(json.loads(data, object_hook=lambda each: each))
+            return self._kind.model_validate(_decoded(data))
         except ValidationError as error:
             first = error.errors(include_url=False)[0]
             raise HTTPException(400, problem_in(first, first["loc"])) from None
@@ -59,6 +59,13 @@ def problem_in(error: Mapping[str, Any], location: Sequence[Any]) -> str:
         return f"The body is not JSON: {error['ctx']['error']} at character {place}."
     hint = " Send it as application/json." if isinstance(error.get("input"), bytes) else ""
     return f"{place}: {error['msg']}.{hint}"
+
+
+def _decoded(data: bytes) -> Any:
+    try:
+        return msgspec.json.decode(data)  # it keeps the GIL for a quarter of the time
+    except ValueError:  # such as NaN or a lone surrogate, which a small body may have too
+        return json.loads(data)
 
 
 def _brackets(data: bytes) -> int:

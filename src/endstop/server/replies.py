@@ -32,6 +32,7 @@ class Reply(ReplyFormat):
         self._rendered, self._body, self._vocabulary = rendered, rendered.body, vocabulary
         self._is_chat = not isinstance(rendered.body, CompletionBody)
         self._head = {"id": reply_id, "created": created, "model": model}
+        self._echoes: dict[int, tuple[str, list[int]]] = {}  # by prompt
         asked = rendered.body.logprobs
         self._shows_logprobs = asked is not None and asked is not False
 
@@ -69,7 +70,9 @@ class Reply(ReplyFormat):
         offsets: list[int] = []
         if is_first and getattr(self._body, "echo", False):
             prompt = self._rendered.prompts[delta.prompt_index]
-            echo, offsets = self._echo(delta.prompt_index)
+            if delta.prompt_index not in self._echoes:
+                self._echoes[delta.prompt_index] = self._echo(delta.prompt_index)
+            echo, offsets = self._echoes[delta.prompt_index]
             choice["text"], state.text_offset = echo + delta.text, len(echo)
             token_ids = prompt + token_ids
             unscored: list[TopLogprobs | None] = [None] * len(prompt)
@@ -143,13 +146,15 @@ class Reply(ReplyFormat):
         return scored_rows(delta.token_ids, delta.logprobs or [], delta.top_logprobs)
 
     def _echo(self, number: int) -> tuple[str, list[int]]:
-        """A prompt's text, and its tokens' offsets in it."""
+        """A prompt's text, and for logprobs its tokens' offsets in it."""
         given, token_ids = getattr(self._body, "prompt", None), self._rendered.prompts[number]
         given = given[number] if isinstance(given, list) else given
-        if not isinstance(given, str):
-            offsets = TextOffsets().advance(map(self._bytes, token_ids))
-            return self._vocabulary.text_of(token_ids), offsets
-        return given, offsets_in_text(self._vocabulary, given, token_ids)
+        text = given if isinstance(given, str) else self._vocabulary.text_of(token_ids)
+        if not self._shows_logprobs:
+            return text, []
+        if isinstance(given, str):
+            return text, offsets_in_text(self._vocabulary, text, token_ids)
+        return text, TextOffsets().advance(map(self._bytes, token_ids))
 
     def _by_name(self, row: TopLogprobs) -> dict[str, float]:
         return likeliest_by_text((self._name(token), value) for token, value in row.items())
