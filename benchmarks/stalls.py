@@ -86,7 +86,8 @@ def cases(context):
         ),
         "cache_salt": (lambda k: complete(cache_salt="a" * k), limits.MAX_CACHE_SALT_BYTES),
         "context, in text": (lambda k: complete(prompt=" word" * k), context - 1),
-        "context, in ids": (lambda k: complete(prompt=[97] * k, n=256), context - 1),
+        # Few samples on the embedded engine, where each one's attention makes every step longer.
+        "context, in ids": (lambda k: complete(prompt=[97] * k, n=context // 512), context - 1),
         "repeated tokens": (
             lambda k: derender(
                 *({"index": index} for index in range(most)), prompt=[97] * k, echo=True

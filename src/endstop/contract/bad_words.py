@@ -13,7 +13,7 @@ class BadWordIds(tuple[tuple[int, ...], ...]):
         self._lengths = sorted(set(map(len, self._last_tokens)))
 
     def banned_after(self, output: Sequence[int]) -> list[int]:
-        banned = []
+        banned: list[int] = []
         for length in self._lengths:
             if length <= len(output):
                 banned += self._last_tokens.get(tuple(output[len(output) - length :]), ())

@@ -22,7 +22,7 @@ def in_pieces(value: Any, validate: Callable[[Any], Any]) -> Any:
     """Validate a dict up to its first bad piece: pydantic takes seconds over a million errors."""
     if not isinstance(value, dict) or len(value) <= _ENTRIES_AT_ONCE:
         return validate(value)
-    entries, valid = iter(value.items()), {}
+    entries, valid = iter(value.items()), dict[Any, Any]()
     while piece := dict(islice(entries, _ENTRIES_AT_ONCE)):
         valid |= validate(piece)
     return valid
