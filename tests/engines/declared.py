@@ -6,7 +6,7 @@ _REPETITION = "repetition_penalty counts the prompt"
 _TOP_LOGPROBS = {"top logprobs", "top logprobs beside an unlikely token"}
 _SEED = "a seed replays its sample"
 _SGLANG = {_REPETITION, "top_k before top_p", "raw logprobs", "processed logprobs"}
-_TRTLLM = {*_OUTPUT_PENALTIES, "tempered logprobs", "prompt logprobs"}
+_TRTLLM = {"tempered logprobs", "prompt logprobs"}
 _MEGATRON = {
     *(*_OUTPUT_PENALTIES, *_NOT_RAW, _REPETITION, "logit_bias", "min_p", "top_p before min_p"),
     *("top_k before top_p", *_TOP_LOGPROBS, "prompt logprobs", "grammar endings"),

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 import signal
 import urllib.request
 from contextlib import ExitStack
@@ -12,6 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from endstop import LLM, EngineError, Request
 from endstop.diagnose.case import Staged
@@ -40,7 +42,7 @@ SERVERS = {
     "sglang": ("sglang", ["--enable-metrics", "--admin-api-key", "sesame"], "sglang"),
     "dynamo": ("dynamo", [], "dynamo"),
     "llamacpp": ("llamacpp", ["--metrics"], "llamacpp"),
-    "trtllm": ("trtllm", [], "trtllm-serve"),
+    "trtllm": ("trtllm", ["guided_decoding_backend=xgrammar"], "trtllm-serve"),
     "megatron": ("megatron", [], "megatron"),
     "megatron-0.19": ("megatron-0.19", [], "megatron-0.19"),
 }
@@ -198,8 +200,7 @@ def test_check_finds_the_known_differences_and_harms_no_server(server, endstop, 
 def test_update_weights_from_a_folder(server, probe_folder):
     if server.backend in ("vllm", "sglang"):
         check_weight_updates(server.llm, probe_folder)
-        if server.name == "vllm":  # SGLang's scheduler ends on a tensor that does not fit
-            check_failed_update(server.llm, probe_folder)
+        check_failed_update(server.llm, probe_folder)
     else:
         with pytest.raises(ValueError, match="refuses these weights"):
             server.llm.update_weights(probe_folder)
@@ -240,3 +241,15 @@ def test_a_replica_killed_in_mid_stream_costs_nothing(server, probe_folder, tmp_
         got = done[expected.request_index]
         assert (got.token_ids, got.text) == (expected.token_ids, expected.text)
         assert got.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
+
+
+def test_an_engine_with_half_of_its_weights_serves_nothing(server, probe_folder, tmp_path):
+    """Last, since vLLM cannot load any folder after this one."""
+    if server.name != "vllm":
+        pytest.skip("one engine is enough for this")
+    weights = load_file(shutil.copytree(probe_folder, tmp_path / "w") / "model.safetensors")
+    weights["model.norm.weight"] = weights["model.norm.weight"][:3]
+    save_file(weights, tmp_path / "w/model.safetensors", {"format": "pt"})
+    with pytest.raises(EngineError, match="Attempted to load weight"):
+        server.llm.update_weights(tmp_path / "w")
+    assert "no whole weights" in str(server.llm.generate([1], return_exceptions=True)[0])

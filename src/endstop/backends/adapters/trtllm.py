@@ -42,6 +42,7 @@ DIALECT = d.Dialect(
     },
     top_k_off=0,
     needs_seed=True,  # or every replica draws from a stream that starts at seed 42
+    penalties_forget_the_prompt=False,  # prompt_ignore_length says where the output begins
     ignore_eos_drops_stops=True,
     allows_by="list",  # which is sent as a bias
     logprob_stages={"raw": d.RAW_AFTER_EDITS, "processed": d.MODE_STAGES["processed"]},
@@ -99,7 +100,7 @@ class Server(ServerConnection):
         await self.find_model()
         version = (await self.info("/version")).get("version")
         probed = copy.copy(self)  # running samples keep their dialect meanwhile
-        probed.dialect = SERVER_DIALECT.changed(penalties_forget_the_prompt=False)
+        probed.dialect = SERVER_DIALECT.changed(features.COUNTS_THE_PROMPT)
         found = await features.features_of_server(probed, self.checkpoint, version)
         self.dialect = features.narrowed(SERVER_DIALECT, found, self.checkpoint)
 
@@ -221,8 +222,9 @@ class InProcess(InProcessConnection):
 
 def _spelled(dialect: d.Dialect, leg: d.Leg) -> Fields:
     fields = dialect.spell(leg.params) | _IDS_AS_SAMPLED
-    if dialect.penalties_forget_the_prompt and any(map(fields.get, features.OUTPUT_PENALTIES)):
-        fields["prompt_ignore_length"] = len(leg.prompt_token_ids)
+    counts_the_prompt = features.COUNTS_THE_PROMPT.items() <= dialect.settings.items()
+    if any(map(fields.get, features.OUTPUT_PENALTIES)) and not counts_the_prompt:
+        fields["prompt_ignore_length"] = len(leg.prompt_token_ids) - leg.resumed
     return fields
 
 

@@ -22,6 +22,10 @@ from endstop.grammar.ebnf import names_tokens, with_endings
 
 OUTPUT_PENALTIES = ("presence_penalty", "frequency_penalty")
 _PENALTIES = (*OUTPUT_PENALTIES, "repetition_penalty")
+COUNTS_THE_PROMPT = {
+    name: d.approximate(name, "it counts the prompt as well as the output")
+    for name in OUTPUT_PENALTIES
+}
 # The first releases whose default sampler is sure to have these. Earlier ones ignore them.
 _HAS_PENALTIES_AND_MIN_P, _HAS_SEEDS = "1.3.0rc24", "1.3.0rc25"
 _MAY_HAVE_PENALTIES = "1.3.0rc21"  # before it, only the C++ sampler has them
@@ -118,9 +122,6 @@ def narrowed(dialect: d.Dialect, features: Features, checkpoint: Checkpoint) -> 
     """From the dialect of the newest release, with a grammar backend, to this engine's."""
     settings: dict[str, d.Entry] = {}
     upgrade = f"leave it out, or use TensorRT-LLM {_HAS_PENALTIES_AND_MIN_P} or later"
-    if not features.prompt_ignore_length:
-        why = "it counts the prompt as well as the output"
-        settings |= {name: d.approximate(name, why) for name in OUTPUT_PENALTIES}
     if not features.penalties:
         why = "its sampler ignores penalties"
         settings |= dict.fromkeys(_PENALTIES, d.refused(why, f"{upgrade} with no draft model"))
@@ -146,9 +147,10 @@ def narrowed(dialect: d.Dialect, features: Features, checkpoint: Checkpoint) -> 
         edits = {"logit_bias", "min_p", *_PENALTIES}
         sent = [name for name in edits if settings.get(name, dialect.settings[name]).field]
         settings |= {name: d.approximate(name, why, way_out) for name in sent}
+    if features.penalties and not features.prompt_ignore_length:
+        settings |= COUNTS_THE_PROMPT
     return dialect.changed(
         settings,
-        penalties_forget_the_prompt=features.prompt_ignore_length,
         allows_by="list" if features.logit_bias else "nothing",
         grammar_text=partial(_without_token_rules, checkpoint),
     )

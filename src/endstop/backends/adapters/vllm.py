@@ -25,7 +25,7 @@ from endstop.contract.errors import (
 from endstop.contract.limits import MAX_LOGPROBS
 from endstop.contract.sample import Chunk
 from endstop.contract.support import Support, Verdict
-from endstop.grammar.ebnf import names_tokens
+from endstop.grammar.ebnf import names_tokens, with_endings
 
 MIN_P_WITH_TOP_P = d.Quirk(
     "min_p",
@@ -93,6 +93,7 @@ _CONFIG_OFF = {"n": 1, "beam_width": 1, "logit_bias": {}, "bad_words": [], "stru
 TOKEN_ROUTE, COMPLETIONS_ROUTE = "/inference/v1/generate", "/v1/completions"
 # The oldest releases whose token route is known to stream, and to give all the top logprobs.
 _STREAMS_FROM, _WHOLE_TOP_LOGPROBS_FROM = (0, 25), (0, 35)
+_GRAMMARS_KNOW_STOP_IDS_FROM = (0, 32)
 _PROCESS_START = re.compile(r"^process_start_time_seconds\S* (\S+)$", re.MULTILINE)
 
 
@@ -114,6 +115,15 @@ def _with_max_logprobs(dialect: d.Dialect, most: int) -> d.Dialect:
     return dialect.changed({name: d.native(name, 0, most) for name in names})
 
 
+def _dialect_for(version: tuple[int, ...]) -> d.Dialect:
+    """Before 0.32, a grammar ends only on the tokenizer's EOS. An unknown version may be one."""
+    if version >= _GRAMMARS_KNOW_STOP_IDS_FROM:
+        return DIALECT
+    return DIALECT.changed(
+        grammar_text=lambda ebnf, ends: None if names_tokens(ebnf) else with_endings(ebnf, ends)
+    )
+
+
 class Server(ServerConnection):
     """`vllm serve`, by its token route if it has one, or else by /v1/completions."""
 
@@ -133,7 +143,7 @@ class Server(ServerConnection):
             return
         version = parse_version((await self.info("/version")).get("version"))
         await self.router_workers()
-        dialect, route = DIALECT, TOKEN_ROUTE
+        dialect, route = _dialect_for(version), TOKEN_ROUTE
         # This stop string is refused just where there is no tokenizer.
         trial = {"token_ids": [0], "sampling_params": {"max_tokens": 1, "stop": ["."]}}
         try:
@@ -145,8 +155,11 @@ class Server(ServerConnection):
             if error.status != 400:
                 raise
             dialect = dialect.changed(_NEED_A_TOKENIZER, max_stop_strings=0)
-        self.dialect, self._most_logprobs = dialect, None
-        self.route = COMPLETIONS_ROUTE if () < version < _STREAMS_FROM else route
+        if () < version < _STREAMS_FROM:
+            route = COMPLETIONS_ROUTE
+        if route == COMPLETIONS_ROUTE and version < _GRAMMARS_KNOW_STOP_IDS_FROM:
+            dialect = dialect.changed({"bad_words": d.ON_THE_CLIENT["bad_words"]})  # not a field
+        self.dialect, self.route, self._most_logprobs = dialect, route, None
         self._cuts_top_logprobs = version < _WHOLE_TOP_LOGPROBS_FROM
 
     async def tokenize(self, text: str) -> list[int] | None:
@@ -202,22 +215,23 @@ class Server(ServerConnection):
 
     async def _run_for_top_logprobs(self, leg: d.Leg, count: int) -> AsyncGenerator[Chunk, None]:
         """Where one more is past its --max-logprobs, the other route gives them whole."""
-        for route in (TOKEN_ROUTE, COMPLETIONS_ROUTE)[count == self._most_logprobs :]:
+        routes = [] if count == self._most_logprobs else [TOKEN_ROUTE]
+        routes += [] if leg.params.bad_words else [COMPLETIONS_ROUTE]  # which lacks that field
+        for route in routes:
             try:
                 async with aclosing(self.send(route, self._payload(route, leg), leg)) as chunks:
                     async for chunk in chunks:
                         yield chunk
                 return
             except EngineError as error:
-                if route == COMPLETIONS_ROUTE and error.status == 404:
-                    raise RefusedError(
-                        f"The vllm backend refuses logprobs: this server gives only {count - 1} "
-                        "of them exactly. Ask for fewer, or raise its --max-logprobs."
-                    ) from None
-                is_past_limit = error.status == 400 and "logprobs" in str(error)
-                if route == COMPLETIONS_ROUTE or not is_past_limit:
+                if route == TOKEN_ROUTE and error.status == 400 and "logprobs" in str(error):
+                    self._most_logprobs = count
+                elif route == TOKEN_ROUTE or error.status != 404:
                     raise
-                self._most_logprobs = count
+        raise RefusedError(
+            f"The vllm backend refuses logprobs: this server cannot give the top {count} exactly. "
+            "Ask for fewer, or raise its --max-logprobs."
+        )
 
     def read_done(self, reading: Reading) -> None:
         reading.finish("abort")  # 0.25 drops each event without a token, as an abort's is
@@ -286,7 +300,8 @@ class InProcess(InProcessConnection):
         self.context_length, self.first_folder = config.max_model_len, config.model
         if config.logprobs_mode.endswith("_logprobs"):
             self.logprobs_mode = config.logprobs_mode.removesuffix("_logprobs")
-        self.dialect = _with_max_logprobs(DIALECT, config.max_logprobs)
+        dialect = _dialect_for(parse_version(self.require("vllm").__version__))
+        self.dialect = _with_max_logprobs(dialect, config.max_logprobs)
         if config.skip_tokenizer_init:
             self.dialect = self.dialect.changed(_NEED_A_TOKENIZER, max_stop_strings=0)
         else:

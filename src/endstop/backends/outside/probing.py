@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from endstop.backends.outside.connection import Connection
 from endstop.backends.outside.dialect import Leg
-from endstop.contract.errors import EngineError, EngineUnavailableError
+from endstop.contract.errors import EngineError, EnginePausedError, EngineUnavailableError
 from endstop.contract.model_input import ModelInput
 from endstop.contract.params import SamplingParams
 from endstop.contract.sample import Chunk
@@ -56,8 +56,10 @@ async def check_tokenizer(connection: Connection) -> None:
     checkpoint = connection.checkpoint
     try:
         theirs = await connection.tokenize(_TEXT)
-    except EngineUnavailableError:
-        raise
+    except EngineUnavailableError as error:
+        if error.status != 500 or isinstance(error, EnginePausedError):
+            raise
+        return  # as SGLang 0.5 answers if the tokenizer has no `model_max_length`
     except EngineError:
         return  # it has no tokenizer, or no route to it
     ours = checkpoint.encode(_TEXT)

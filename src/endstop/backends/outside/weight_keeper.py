@@ -88,7 +88,7 @@ class WeightKeeper:
         self.assumed_version = None
         self.why_broken = (
             f"{connection.description} has no whole weights, and is left paused, since an update "
-            f"failed and could not be undone. Update it again, or restart it. {error}"
+            f"failed and could not be undone. Restart it, or update it again. {error}"
         )
         await connection.give_up_requests()
 
