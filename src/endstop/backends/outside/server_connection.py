@@ -15,7 +15,13 @@ from endstop.backends.outside.http_client import HttpClient
 from endstop.backends.outside.http_options import HttpOptions
 from endstop.backends.protocol import Opening
 from endstop.contract.completion import TopLogprobs
-from endstop.contract.errors import EngineError, EngineUnavailableError, RefusedError, SettingError
+from endstop.contract.errors import (
+    EndstopError,
+    EngineError,
+    EngineUnavailableError,
+    RefusedError,
+    SettingError,
+)
 from endstop.contract.sample import Chunk
 
 
@@ -160,7 +166,7 @@ class ServerConnection(Connection):
         try:
             yield
         except (LookupError, TypeError, AttributeError, ValueError) as error:
-            if isinstance(error, SettingError):
+            if isinstance(error, EndstopError):
                 raise
             raise self.http.errors.rubbish(
                 f"gave a reply that is not what {self.name} sends ({error!r}). "

@@ -1,7 +1,7 @@
 """TensorRT-LLM: `LLM.generate_async` in process, and `trtllm-serve` by /v1/completions.
 
 Its stop strings match one tokenization only, so none is ever sent. The dialects here are
-the newest release's. `start` narrows them to the engine at hand, with trtllm_features.py.
+the newest release's. `start` narrows them to the engine at hand, with features.py.
 """
 
 import copy
@@ -12,7 +12,7 @@ from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from endstop.backends.adapters import trtllm_features as features
+from endstop.backends.adapters.trtllm import features
 from endstop.backends.outside import dialect as d
 from endstop.backends.outside.adapter import Adapter, Fields, RawApi, choice_as_regex
 from endstop.backends.outside.connection import from_logprob_maps, with_extra
