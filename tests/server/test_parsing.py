@@ -44,3 +44,10 @@ def test_whole_and_by_character(text, options, expected):
 )
 def test_how_the_text_is_cut_changes_nothing(parts):
     assert parse(parts) == parse(["".join(parts)]) == parse("".join(parts))
+
+
+def test_a_long_text_of_many_calls():
+    call = '<tool_call>{"name": "a", "arguments": {"b": "</tool_call>"}}</tool_call>\n'
+    parsed = Parser(reasoning=True, tools=True).feed(call * 3000 + "end", is_last=True)
+    assert parsed.calls == [("a", '{"b": "</tool_call>"}')] * 3000
+    assert "".join(parsed.content) == "end"

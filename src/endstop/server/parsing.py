@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel
 
 THINK, END_THINK, CALL, END_CALL = TAGS = "<think>", "</think>", "<tool_call>", "</tool_call>"
+_PIECE_LENGTH = 1 << 16  # each tag copies the text that is pending, so a long one goes in pieces
 
 
 class Parsed(NamedTuple):
@@ -36,9 +37,11 @@ class Parser(BaseModel):
         if self.mode == "content" and not (self.tools or self.after_tag):
             parsed.content.append(text)
             return parsed
-        self.pending += text
-        while self._advance(parsed, is_last):
-            pass
+        for start in range(0, len(text) or 1, _PIECE_LENGTH):
+            end = start + _PIECE_LENGTH
+            self.pending += text[start:end]
+            while self._advance(parsed, is_last and end >= len(text)):
+                pass
         return parsed
 
     def _advance(self, parsed: Parsed, is_last: bool) -> bool:
