@@ -120,29 +120,33 @@ class Checkpoint(Vocabulary):
         if content and isinstance(content[0], Mapping):
             text = render_chat(self.tokenizer, content, request.tools, request.chat_template_kwargs)
             # The template writes BOS itself if the model wants one.
-            token_ids = self.encode(text, context_length=context_length)
+            token_ids = self.encode_within(context_length, text)
         elif request.tools or request.chat_template_kwargs:
             raise PromptError("tools and chat_template_kwargs need a prompt of chat messages.")
         elif isinstance(content, str):
             bos = self.tokenizer.bos_token
-            token_ids = self.encode(content, not (bos and content.startswith(bos)), context_length)
+            add_bos = not (bos and content.startswith(bos))
+            token_ids = self.encode_within(context_length, content, add_bos)
         else:
             token_ids = list(content)
         if context_length is not None and len(token_ids) >= context_length:
             raise _no_room(f"{len(token_ids):,}", context_length)
         return self._checked(token_ids)
 
-    def encode(
-        self, text: str, add_bos: bool = False, context_length: int | None = None
-    ) -> list[int]:
-        """With `context_length`, a text far longer than that is refused from its beginning."""
+    def encode(self, text: str, add_bos: bool = False) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise PromptError(f"The text has a lone surrogate at offset {error.start}.") from None
+        return list(self.tokenizer.encode(text, add_special_tokens=add_bos, verbose=False))
+
+    def encode_within(
+        self, context_length: int | None, text: str, add_bos: bool = False
+    ) -> list[int]:
+        """`encode`, but a text far longer than the context is refused from its beginning."""
         if context_length is not None:
             self._check_beginning(text, context_length)
-        return list(self.tokenizer.encode(text, add_special_tokens=add_bos, verbose=False))
+        return self.encode(text, add_bos)
 
     def bad_word_ids(self, words: Sequence[str]) -> BadWordIds:
         """As in vLLM: each word's tokens, and those after a space if they are as many."""

@@ -25,7 +25,7 @@ def tokens_after_turn(
 ) -> list[int]:
     """The ids that close the assistant's turn between `before` and `after`, and open the next."""
     text = text_after_turn(checkpoint, before, after, tools, template_arguments)
-    token_ids = checkpoint.encode(text, context_length=context_length)
+    token_ids = checkpoint.encode_within(context_length, text)
     # A sampled EOS has closed the turn already, even if the template would close it with another.
     closers = checkpoint.special_token_ids | checkpoint.eos_token_ids
     is_closed = last_sampled_id in checkpoint.eos_token_ids and set(token_ids[:1]) <= closers

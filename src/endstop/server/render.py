@@ -73,7 +73,7 @@ class Renderer:
         self, given: str | list[int], add_special_tokens: bool, context_length: int | None = None
     ) -> str | list[int]:
         if isinstance(given, str) and not add_special_tokens:
-            return self.checkpoint.encode(given, context_length=context_length)
+            return self.checkpoint.encode_within(context_length, given)
         return given
 
     def chat_request(
