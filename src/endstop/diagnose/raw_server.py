@@ -62,14 +62,15 @@ class RawServer:
             owner = cards.get(self._model, {}).get("owned_by")
             known = [engine for engine, api in _RAW_APIS.items() if owner in api.owners]
             self.backend = known[0] if known else ANY_SERVER
-        # sglang-router calls itself the owner, and takes ids only on the token route.
-        if (
-            self.backend in ("sglang", ANY_SERVER)
-            and "router_manager" in self._about("/get_server_info")
-            and (self.backend == "sglang" or self._finds_backend)
-            and "is_generation" in self._about("/get_model_info")
-        ):
-            self.backend, self._token_route = "sglang", TOKEN_ROUTES["sglang"]
+        is_unknown = self._finds_backend and self.backend == ANY_SERVER
+        if (is_unknown or self.backend == "sglang") and self._is_sglang_behind_its_router():
+            self.backend = "sglang"
+            self._token_route = TOKEN_ROUTES["sglang"]  # the router takes ids on no other route
+
+    def _is_sglang_behind_its_router(self) -> bool:
+        """The router calls itself the model's owner, but passes /get_model_info to a worker."""
+        is_router = "router_manager" in self._about("/get_server_info")
+        return is_router and "is_generation" in self._about("/get_model_info")
 
     def _about(self, route: str) -> dict[str, Any]:
         """Empty if the server does not have the route, or keeps it from us."""
