@@ -78,7 +78,7 @@ def test_masks_are_those_of_xgrammar(setting, source, forgetful, monkeypatch):
     compiled = xgrammar.GrammarCompiler(tokens, max_threads=1).compile_grammar(parsed)
     words = np.empty((1, -(-len(SPELLINGS) // 32)), np.int32)
     for _ in range(3 if forgetful else 10):
-        ours, theirs, path = grammar._new_matcher(), xgrammar.GrammarMatcher(compiled), []
+        ours, theirs, path = grammar.matcher(), xgrammar.GrammarMatcher(compiled), []
         for _ in range(30):
             theirs.fill_next_token_bitmask(words)
             allowed, expected = (

@@ -17,7 +17,7 @@ SEQUENCE_TURN_SECONDS = 0.02  # one sequence's mask, in one step of the embedded
 STEP_TURN_SECONDS = 0.1  # all the masks of one step
 LOOP_TURN_SECONDS = 0.005  # one sample's check, on an event loop
 
-_WORK_BETWEEN_PAUSES = 200
+_SECONDS_BETWEEN_PAUSES = 0.0005
 
 
 class OutOfTime(Exception):
@@ -28,7 +28,8 @@ class CompileBudget:
     """Counts a grammar's symbols as they are read, in a thread beside the running requests."""
 
     def __init__(self) -> None:
-        self._symbols = self._work = 0
+        self._symbols = 0
+        self._next_pause = 0.0
 
     def count_symbol(self) -> None:
         self._symbols += 1
@@ -38,9 +39,9 @@ class CompileBudget:
 
     def pause(self) -> None:
         """Without this, an engine's thread would wait 5 ms for the GIL after each tensor call."""
-        self._work += 1
-        if self._work % _WORK_BETWEEN_PAUSES == 0:
+        if time.monotonic() > self._next_pause:
             time.sleep(0)
+            self._next_pause = time.monotonic() + _SECONDS_BETWEEN_PAUSES
 
 
 class TokenBudget:

@@ -43,7 +43,7 @@ class GrammarCache:
             self._evict()
             future = self._entries[key] = Future()
             future.set_running_or_notify_cancel()  # one waiter's cancel must not reach the others
-            # XGrammar frees the GIL but cannot be interrupted; a daemon lets Ctrl-C exit anyway.
+            # XGrammar cannot be interrupted; a daemon lets Ctrl-C exit anyway.
             threading.Thread(target=self._compile, args=(key, future), daemon=True).start()
         self._entries.move_to_end(key)
         return future.result() if future.done() else await asyncio.wrap_future(future)
@@ -53,7 +53,9 @@ class GrammarCache:
             with self._compile_slots:
                 future.set_result(self._ready_compiler(key[0]).compile(*key))
         except Exception as error:
-            future.set_exception(error)
+            # A refusal is cached too, and its frames would keep the half-read grammar alive.
+            error.__context__ = None
+            future.set_exception(error.with_traceback(None))
 
     def _ready_compiler(self, setting: str) -> "Compiler":
         with self._compiler_lock:

@@ -75,11 +75,11 @@ class Grammar:
         self.verdicts = schema.verdicts if schema else []  # whatever the backend
         self.unenforced_keywords = schema.unenforced_keywords if schema else []
         self._schema, self._vocabulary = schema, vocabulary
-        self._new_matcher: Callable[[], Matcher]
+        self.matcher: Callable[[], Matcher]
         self._size: Callable[[], int]
         if not has_macros:
             automaton = Automaton(Network(rules, budget), trie)
-            self._new_matcher = lambda: AutomatonMatcher(automaton)
+            self.matcher = lambda: AutomatonMatcher(automaton)
             self._size = lambda: automaton.size_bytes
         elif is_a_strain:
             raise ValueError(
@@ -89,7 +89,7 @@ class Grammar:
         else:
             compiled = compile_macros(source, trie)
             size: int = compiled.memory_size_bytes
-            self._new_matcher = lambda: MacroMatcher(compiled, vocabulary.vocab_size)
+            self.matcher = lambda: MacroMatcher(compiled, vocabulary.vocab_size)
             self._size = lambda: size
 
     @property
@@ -99,7 +99,7 @@ class Grammar:
 
     async def catch_up(self, token_ids: Sequence[int]) -> None:
         """Go through an earlier output in turns, so that `cursor` then takes no time."""
-        matcher, turns = self._new_matcher(), Turns()
+        matcher, turns = self.matcher(), Turns()
         for token in token_ids[matcher.skip_known(token_ids) :]:
             await turns.prepare(matcher, token)
             if not matcher.accept_token(token):
@@ -107,7 +107,7 @@ class Grammar:
 
     def cursor(self, sample: Sample) -> GrammarCursor:
         """A cursor positioned after the sample's output so far."""
-        cursor = GrammarCursor(self._new_matcher(), self._vocabulary, sample)
+        cursor = GrammarCursor(self.matcher(), self._vocabulary, sample)
         for token in sample.output_token_ids[cursor.matcher.skip_known(sample.output_token_ids) :]:
             cursor.consume(token)
         return cursor
@@ -118,7 +118,7 @@ class Grammar:
         while cut_bytes > 0:
             data = self._vocabulary.token_bytes[whole.pop()]
             rest, cut_bytes = data[: max(0, len(data) - cut_bytes)], cut_bytes - len(data)
-        matcher = self._new_matcher()
+        matcher = self.matcher()
         try:
             unread = whole[matcher.skip_known(whole) :]
             if not (all(map(matcher.accept_token, unread)) and matcher.is_completed(rest)):

@@ -11,11 +11,12 @@ LITERAL = r'"(?:\\.|[^"\\\n\r])*+"|\[(?:\\.|[^\]\\\n\r])*+\]'
 NAME = r"[A-Za-z_.-][A-Za-z0-9_.-]*+"
 _PARTS = re.compile(rf"{LITERAL}|{NAME}|\{{[^}}]*\}}|\s+|.")
 _INNER_ROOT = "endstop-inner-root"
+_MAX_SPELLED_OUT = 128  # characters beyond ASCII that a class lists as strings: an alphabet
 _SIGNS = {(0, 1): "?", (0, None): "*", (1, None): "+", (1, 1): ""}
 
 
 def portable_ebnf(rules: r.Rules, budget: CompileBudget) -> str:
-    """The rules in the notation that every XGrammar from 0.1.27 on reads alike."""
+    """The rules in the notation that XGrammar reads from 0.1.27 on."""
     fresh_names = (f"part{number}" for number in count() if f"part{number}" not in rules)
     inner_root = next(fresh_names)  # older versions mistake a root inside a root for the end
     pending = list(rules.items())[::-1]
@@ -61,12 +62,21 @@ def portable_ebnf(rules: r.Rules, budget: CompileBudget) -> str:
 
 
 def _character_class(ranges: r.Ranges) -> str:
-    """Older versions get a negated class wrong beyond ASCII, and some ranges that span blocks."""
+    """Beyond ASCII, a negated class is wrong up to 0.2.3, and any class before 0.1.30."""
     others = r.complement(ranges)
-    negated = not ranges or (others and others[-1][1] < 0x80)
-    blocks = others if negated else [block for each in ranges for block in r.utf8_blocks(*each)]
-    ends = [[_escaped(chr(code), "[^0-9A-Za-z]") for code in sorted(set(each))] for each in blocks]
-    return f"[{'^' if negated else ''}{''.join(map('-'.join, ends))}]"
+    if not ranges or not others or others[-1][1] < 0x80:
+        return f"[^{_ranges(others)}]" if others else r"([^a] | [a])"
+    beyond = [range(max(low, 0x80), high + 1) for low, high in ranges]
+    if not 0 < sum(map(len, beyond)) <= _MAX_SPELLED_OUT:
+        return f"[{_ranges(block for each in ranges for block in r.utf8_blocks(*each))}]"
+    within = _ranges((low, min(high, 0x7F)) for low, high in ranges if low < 0x80)
+    options = [f'"{_escaped(chr(code), ".")}"' for codes in beyond for code in codes]
+    return f"({' | '.join([f'[{within}]', *options] if within else options)})"
+
+
+def _ranges(ranges: Iterable[tuple[int, int]]) -> str:
+    ends = [[_escaped(chr(code), "[^0-9A-Za-z]") for code in sorted(set(each))] for each in ranges]
+    return "".join(map("-".join, ends))
 
 
 def _escaped(text: str, unsafe: str) -> str:
@@ -87,6 +97,17 @@ def names_tokens(ebnf: str) -> bool:
     """Whether the grammar uses a macro such as `Token(5)`, and so is about more than text."""
     macro = r"(?<![\w.-])(Token|ExcludeToken|TokenTagDispatch)\("
     return "Token" in ebnf and bool(re.search(macro, re.sub(LITERAL, " ", ebnf)))
+
+
+def has_unicode_ranges(ebnf: str) -> bool:
+    """Whether a class takes much but not all beyond ASCII. XGrammar needs 0.1.30 to read that."""
+    classes = (each for each in re.findall(LITERAL, ebnf) if each[0] == "[")
+    return any(re.search(r"\\(?!u00[0-7])", each) for each in classes)
+
+
+def has_repeats_over(ebnf: str, rounds: int) -> bool:
+    bounds = re.findall(r"\{(\d+),(\d*)\}", re.sub(LITERAL, " ", ebnf))
+    return any(int(high or low) > rounds for low, high in bounds)
 
 
 def one_token_of(token_ids: Iterable[int], or_nothing: bool, exclude: bool = False) -> str:

@@ -80,6 +80,7 @@ class _Survey:
                 edges = self._edges(body)
                 if high is None or high > _FEW_ROUNDS:
                     self.is_ambiguous |= (edges.beyond_end & edges.first).bit_count() >= _WIDE
+                    self.is_ambiguous |= edges.may_be_empty and each.is_counted
                 if edges.first.bit_count() >= 26:
                     self.wide_classes += min(high or low, _UNROLLED_ROUNDS)
                 beyond = edges.beyond_end | edges.first * (high not in (low, 1))

@@ -16,7 +16,7 @@ from endstop.contract.model_input import ModelInput
 from endstop.contract.params import CONSTRAINTS, FILTERS, Kind, SamplingParams
 from endstop.contract.sample import Chunk
 from endstop.contract.support import Support
-from endstop.grammar.ebnf import as_gbnf, names_tokens
+from endstop.grammar.ebnf import as_gbnf, has_repeats_over, names_tokens
 
 _COUNTS_THE_PROMPT = "it counts the prompt as well as the output"
 DIALECT = d.Dialect(
@@ -53,6 +53,7 @@ DIALECT = d.Dialect(
     max_leg_tokens=16,
     logprob_stages={"raw": d.MODE_STAGES["raw"]},
 )
+_MAX_REPEATS = 1999  # it unrolls a repeat, and rejects a longer one
 _ORDER = ["penalties", "temperature", "top_k", "top_p", "min_p"]
 # Its default parser of the text answers 500 if the output is not valid UTF-8.
 _PARSER_OF_NOTHING = '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}'
@@ -132,7 +133,8 @@ class Server(ServerConnection):
         """Naming a token that is only part of a character ends the server's process."""
         named = ending_ids - self.checkpoint.eos_token_ids
         whole = named <= self.checkpoint.plain_texts.keys() | self.checkpoint.special_token_ids
-        return as_gbnf(ebnf, named) if whole and not names_tokens(ebnf) else None
+        fits = whole and not (names_tokens(ebnf) or has_repeats_over(ebnf, _MAX_REPEATS))
+        return as_gbnf(ebnf, named) if fits else None
 
 
 def _raw_constraint(name: str, value: Any) -> Fields | None:

@@ -1,0 +1,158 @@
+"""No grammar holds up other requests, and one past a limit fails alone."""
+
+import asyncio
+import itertools
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from endstop import LLM, Request, SamplingError, SamplingParams, SettingError
+from endstop.backends.outside.bans import Bans
+from endstop.backends.protocol import Job
+from endstop.contract.sample import Sample
+from endstop.contract.vocabulary import Vocabulary
+from endstop.engine import mask_turn
+from endstop.grammar import automaton, budget, cursor, parser
+from endstop.grammar.compiled import Compiler
+
+SPELLINGS = [bytes([byte]) for byte in range(256)] + [b" the", b"the", b" a b c", b"a\nb"]
+COMPILER = Compiler(Vocabulary(SPELLINGS, [], []))
+WORDS = r"(\w+\s?){1,200}"
+AMBIGUOUS = [
+    ("regex", WORDS),
+    ("regex", r"(\w+ ?){1,500}"),
+    ("regex", r"(.*\n){1,50}"),
+    ("regex", r"([a-z]+,?\s*)+"),
+    ("regex", r"((\w*\s?){1,1000000}\.?)*"),
+    ("json_schema", json.dumps({"type": "string", "pattern": f"^{WORDS}$"})),
+    ("grammar", "root ::= (word [ ]?){1,200}\nword ::= [a-z] word | [a-z]"),
+    ("grammar", 'root ::= word | word " "? root\nword ::= [a-z]+'),
+]
+
+
+@pytest.fixture
+def ticks(monkeypatch):
+    """A clock that moves by 4 ms each time it is read, so that turns end after a few states."""
+    count = itertools.count()
+    clock = SimpleNamespace(monotonic=lambda: next(count) * 0.004, sleep=lambda _: None)
+    for module in budget, cursor, mask_turn:
+        monkeypatch.setattr(module, "time", clock)
+
+
+def sample_after(output):
+    settings = {"stop_set": frozenset(), "ending_ids": frozenset(), "output_token_ids": output}
+    return Sample(prompt_token_ids=[0], params=SamplingParams(regex=WORDS), **settings)
+
+
+@pytest.mark.parametrize(("setting", "source"), AMBIGUOUS)
+def test_an_ambiguous_repeat_has_a_steady_cost_and_is_kept_from_engines(setting, source):
+    grammar = COMPILER.compile(setting, source)
+    matcher, costs = grammar.matcher(), []
+    assert setting != "json_schema" or matcher.accept_token(ord('"'))
+    for token in b"some words " * 40:
+        matcher.mask()
+        costs.append(matcher.work)
+        assert matcher.accept_token(token)
+    assert max(costs[200:]) <= max(costs[:20]) < 5000
+    assert not grammar.travels
+
+
+@pytest.mark.parametrize(
+    ("setting", "source"),
+    [
+        ("regex", r"[\w.]+@\w+(\.\w+){1,9}"),
+        ("regex", r"(\w+\s){1,200}"),
+        ("regex", r"([^\n]*\n){1,50}.*"),
+        ("grammar", 'root ::= root [+*] term | term\nterm ::= [0-9]+ | "(" root ")"'),
+        ("json_schema", '{"type": "object"}'),
+        ("json_schema", '{"type": "array", "maxItems": 99, "items": {"type": "number"}}'),
+        ("json_schema", '{"type": "string", "maxLength": 5000}'),
+    ],
+)
+def test_an_ordinary_grammar_travels(setting, source):
+    assert COMPILER.compile(setting, source).travels
+
+
+@pytest.mark.parametrize(
+    ("setting", "source", "cause"),
+    [
+        ("regex", "a?" * 501, "more than 1,000 symbols"),
+        ("regex", "(" * 101 + "a" + ")" * 101, "nested more than 100 deep"),
+        ("grammar", 'root ::= TagDispatch(("a", x))\nx ::= ([a-z]+ " "?){1,200}', "too ambiguous"),
+    ],
+    ids=["symbols", "nesting", "macros"],
+)
+def test_a_grammar_past_a_limit_is_not_compiled(setting, source, cause, monkeypatch):
+    monkeypatch.setattr(budget, "MAX_SYMBOLS", 1000)
+    with pytest.raises(SettingError, match=cause):
+        COMPILER.compile(setting, source)
+
+
+def test_the_deepest_nesting_runs():
+    grammar = COMPILER.compile("regex", "(b|a" * 100 + "){1,2}" * 100)
+    assert grammar.is_satisfied_by(b"a" * 100, 0)
+
+
+@pytest.mark.parametrize(("limit", "unit"), [("BYTE", "byte"), ("TOKEN", "token")])
+def test_a_request_past_its_budget_fails_alone(tiny, monkeypatch, limit, unit):
+    monkeypatch.setattr(budget, f"MAX_{limit}_WORK", 300)
+    costly = Request("x", grammar=f"root ::= root root | [a-z] # {unit}", min_tokens=200)
+    failed, done = tiny.generate([costly, Request("x", regex="ab")], return_exceptions=True, seed=0)
+    assert isinstance(failed, SamplingError)
+    assert f"300 parser operations for one {unit}" in str(failed)
+    assert done.text == "ab"
+
+
+@pytest.mark.parametrize("settings", [{"seed": 0}, {"beam_width": 2}])
+def test_a_slow_mask_sits_steps_out_and_changes_nothing(probe_checkpoint, settings, request):
+    requests = [Request("a b c d " * 8, regex=WORDS, **settings), Request("x" * 40, greedy=True)]
+
+    def run():
+        with LLM(probe_checkpoint, kv_cache_bytes=1 << 22) as llm:
+            done = llm.generate(requests, max_tokens=6)
+            return [each.token_ids for each in done], llm.backend.thread.engine.steps
+
+    expected, steps = run()
+    request.getfixturevalue("ticks")
+    request.getfixturevalue("monkeypatch").setattr(mask_turn, "SEQUENCE_TURN_SECONDS", 0.010)
+    found, more_steps = run()
+    assert found == expected
+    assert more_steps > steps
+
+
+def test_cheap_masks_go_before_costly_ones(ticks):
+    sources = [f".{{{length}}}" for length in range(30, 40)] + ["a"]
+    *costly, cheap = [COMPILER.compile("regex", each).cursor(sample_after(())) for each in sources]
+    assert not any(mask_turn.MaskTurn().has_mask(each) for each in costly)
+    turn = mask_turn.MaskTurn()
+    turn.share_among([*costly, cheap])
+    assert turn.has_mask(cheap)
+    assert not turn.has_mask(costly[-1])
+
+
+def test_the_clients_check_takes_turns_on_the_loop_and_is_not_repeated(ticks, monkeypatch):
+    monkeypatch.setattr(automaton, "_MAX_BYTES", 50_000)  # too little to hold the whole output
+    grammar, output = COMPILER.compile("regex", WORDS), tuple(b"ab " * 128)
+    moves, calls = parser.Parser.moves, []
+    monkeypatch.setattr(parser.Parser, "moves", lambda *args: calls.append(0) or moves(*args))
+
+    async def scenario():
+        await grammar.catch_up(output[:192])
+        bans = Bans(Job(sample_after(output[:192]), grammar), len(SPELLINGS))
+        return await bans.take_in_turns([*output[192:], ord("!"), ord("a")]), bans.rejected
+
+    async def beside_another_task():
+        task, most = asyncio.create_task(scenario()), 0
+        while not task.done():
+            calls.clear()
+            await asyncio.sleep(0)
+            most = max(most, len(calls))
+        return task.result(), most
+
+    result, most_in_a_turn = asyncio.run(beside_another_task())
+    assert result == (192, [ord("!")])
+    assert most_in_a_turn < 10
+    calls.clear()
+    assert grammar.is_satisfied_by(output, 0)
+    assert len(calls) <= 1
