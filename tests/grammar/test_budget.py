@@ -14,6 +14,7 @@ from endstop.contract.sample import Sample
 from endstop.contract.vocabulary import Vocabulary
 from endstop.engine import mask_turn
 from endstop.grammar import automaton, budget, cursor, parser
+from endstop.grammar import matcher as matchers
 from endstop.grammar.compiled import Compiler
 
 SPELLINGS = [bytes([byte]) for byte in range(256)] + [b" the", b"the", b" a b c", b"a\nb"]
@@ -33,10 +34,10 @@ AMBIGUOUS = [
 
 @pytest.fixture
 def ticks(monkeypatch):
-    """A clock that moves by 4 ms each time it is read, so that turns end after a few states."""
+    """A clock that moves by 2 ms each time it is read, so that turns end after a few states."""
     count = itertools.count()
-    clock = SimpleNamespace(monotonic=lambda: next(count) * 0.004, sleep=lambda _: None)
-    for module in budget, cursor, mask_turn:
+    clock = SimpleNamespace(monotonic=lambda: next(count) * 0.002, sleep=lambda _: None)
+    for module in budget, cursor, mask_turn, matchers:
         monkeypatch.setattr(module, "time", clock)
 
 
@@ -115,20 +116,21 @@ def test_a_slow_mask_sits_steps_out_and_changes_nothing(probe_checkpoint, settin
 
     expected, steps = run()
     request.getfixturevalue("ticks")
-    request.getfixturevalue("monkeypatch").setattr(mask_turn, "SEQUENCE_TURN_SECONDS", 0.010)
+    request.getfixturevalue("monkeypatch").setattr(mask_turn, "SEQUENCE_TURN_SECONDS", 0.005)
     found, more_steps = run()
     assert found == expected
     assert more_steps > steps
 
 
-def test_cheap_masks_go_before_costly_ones(ticks):
-    sources = [f".{{{length}}}" for length in range(30, 40)] + ["a"]
+def test_cheap_masks_go_before_costly_ones(ticks, monkeypatch):
+    sources = [f".{{{length}}}" for length in range(30, 60)] + ["a"]
     *costly, cheap = [COMPILER.compile("regex", each).cursor(sample_after(())) for each in sources]
+    monkeypatch.setattr(mask_turn, "SEQUENCE_TURN_SECONDS", 0.012)
     assert not any(mask_turn.MaskTurn().has_mask(each) for each in costly)
     turn = mask_turn.MaskTurn()
     turn.share_among([*costly, cheap])
     assert turn.has_mask(cheap)
-    assert not turn.has_mask(costly[-1])
+    assert not any(map(turn.has_mask, costly))
 
 
 def test_the_clients_check_takes_turns_on_the_loop_and_is_not_repeated(ticks, monkeypatch):

@@ -13,8 +13,10 @@ from endstop import (
     GenerationError,
     Request,
     SamplingError,
+    SamplingParams,
     SettingError,
 )
+from endstop.grammar.cache import GrammarCache
 from endstop.grammar.compiled import Compiler
 from tests.support.models import EOS, TOOL
 
@@ -121,6 +123,27 @@ def test_a_bad_constraint_names_its_setting(tiny, constraint):
     error = one(tiny, **constraint)
     assert isinstance(error, SettingError)
     assert str(error).startswith(f"{next(iter(constraint))} cannot be compiled")
+
+
+def test_large_grammars_leave_room_to_compile_a_small_one(byte_checkpoint, monkeypatch):
+    release, compile_now = threading.Event(), Compiler.compile
+
+    def compile_slowly(self, setting, source):
+        assert source == "small" or release.wait(60)
+        return compile_now(self, setting, source[:5])
+
+    monkeypatch.setattr(Compiler, "compile", compile_slowly)
+
+    async def scenario():
+        cache = GrammarCache(byte_checkpoint)
+        sources = ["a" * (40_000 + number) for number in range(20)] + ["small"]
+        tasks = [asyncio.create_task(cache.get(SamplingParams(regex=each))) for each in sources]
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        release.set()
+        await asyncio.gather(*tasks)
+        return done == {tasks[-1]}
+
+    assert asyncio.run(scenario())
 
 
 def test_a_slow_compile_runs_once_and_stalls_no_one(byte_checkpoint, monkeypatch):

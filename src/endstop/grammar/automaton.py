@@ -103,7 +103,7 @@ class Automaton:
         """A bit for each token that may come next."""
         if (mask := self._masks.get(state)) is None:
             with self._working(budget):
-                budget.begin_byte()
+                budget.check_turn()
                 mask = self._masks[state] = np.packbits(
                     self._allowed(state, budget), None, "little"
                 )
@@ -117,10 +117,12 @@ class Automaton:
             cells = rows.take(parents) + last_bytes
             found = self._table.take(cells)
             if found.min() == _NOT_YET:
-                for row in np.unique(cells[found == _NOT_YET] // 256).tolist():
-                    self._fill_row(row, budget)
+                missing = cells[found == _NOT_YET] >> 8
+                lowest = int(missing.min())
+                for row in np.flatnonzero(np.bincount(missing - lowest)).tolist():
+                    self._fill_row(lowest + row, budget)
                 found = self._table.take(cells)
-            if not found.any():
+            if not np.count_nonzero(found):
                 break
             rows[nodes] = found
         allowed: NDArray[np.bool_] = rows.take(trie.node_of_token) != _DEAD

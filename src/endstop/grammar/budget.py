@@ -7,7 +7,7 @@ from endstop.contract.errors import SamplingError
 
 MAX_SYMBOLS = 500_000  # names, literals and operators, once a regex or a schema is EBNF
 MAX_NESTING = 100  # groups inside groups
-MAX_BYTE_WORK = 200_000  # parser operations to find where one state leads
+MAX_BYTE_WORK = 100_000  # parser operations to find where one state leads
 MAX_TOKEN_WORK = 2_000_000  # the same for all the new states of one token's mask
 MAX_WIDE_CLASSES = 10_000  # places that take most words, in a grammar that XGrammar is to compile
 MAX_MACRO_MASK_SECONDS = 0.25  # of CPU, for a grammar that XGrammar runs and so is not counted
@@ -49,12 +49,21 @@ class TokenBudget:
 
     def __init__(self) -> None:
         self.spent = self._spent_before_byte = 0
-        self.deadline = math.inf  # of this turn, by `time.monotonic`
+        self.begin_turn(math.inf)
+
+    def begin_turn(self, seconds: float) -> None:
+        """They count from the first new state, so that each turn gets further than the last."""
+        self._seconds, self._deadline = seconds, math.inf
+
+    def check_turn(self) -> None:
+        if self._seconds <= 0 or time.monotonic() > self._deadline:
+            raise OutOfTime
 
     def begin_byte(self) -> None:
         """A turn ends only here, so the work for one byte has a limit of its own."""
-        if time.monotonic() > self.deadline:
-            raise OutOfTime
+        self.check_turn()
+        if self._deadline == math.inf:
+            self._deadline = time.monotonic() + self._seconds
         self._spent_before_byte = self.spent
 
     def spend(self, operations: int) -> None:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 _MAX_CACHED_GRAMMARS = 1024
 _MAX_CACHED_BYTES = 512 << 20
 _MAX_COMPILES_AT_ONCE = 16
+# Large sources take seconds. They queue apart, so that they never keep a small one waiting.
+_LARGE_SOURCE, _MAX_LARGE_COMPILES_AT_ONCE = 32 << 10, 2
 
 _Key = tuple[str, str]
 
@@ -29,6 +31,7 @@ class GrammarCache:
         self._compiler: Compiler | None = None
         self._compiler_lock = threading.Lock()
         self._compile_slots = threading.Semaphore(_MAX_COMPILES_AT_ONCE)
+        self._large_compile_slots = threading.Semaphore(_MAX_LARGE_COMPILES_AT_ONCE)
         self._entries: OrderedDict[_Key, Future[Grammar]] = OrderedDict()
 
     async def get(self, params: SamplingParams) -> "Grammar | None":
@@ -50,7 +53,7 @@ class GrammarCache:
 
     def _compile(self, key: _Key, future: "Future[Grammar]") -> None:
         try:
-            with self._compile_slots:
+            with self._large_compile_slots if len(key[1]) > _LARGE_SOURCE else self._compile_slots:
                 future.set_result(self._ready_compiler(key[0]).compile(*key))
         except Exception as error:
             # A refusal is cached too, and its frames would keep the half-read grammar alive.

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import time
 from collections.abc import Sequence
 from typing import Protocol, Self
 
@@ -52,7 +53,7 @@ class AutomatonMatcher:
         return self._budget.spent
 
     def prepare(self, token: int | None, deadline: float) -> bool:
-        self._budget.deadline = deadline
+        self._budget.begin_turn(deadline - time.monotonic())
         try:
             if token is None:
                 self.mask()
@@ -63,7 +64,7 @@ class AutomatonMatcher:
         except SamplingError as error:
             self._failure = error  # for the call that needs this work to raise
         finally:
-            self._budget.deadline = math.inf
+            self._budget.begin_turn(math.inf)
         return True
 
     def skip_known(self, token_ids: Sequence[int]) -> int:

@@ -13,6 +13,7 @@ from endstop.grammar.ebnf import LITERAL, NAME
 _SYMBOL = re.compile(
     rf"(?:\s|#[^\r\n]*)*+({NAME}(?:\[[^\n]*?\])?\s*::=|{LITERAL}|{NAME}|\{{[^{{}}]*\}}|\d+|\(=|.|\Z)"
 )
+_NAME = re.compile(NAME)
 _BOUNDS = re.compile(r"\{\s*(\d{1,15})\s*(?:(,)\s*(?:(\d{1,15})|-1)?\s*)?\}")
 _BYTE_ESCAPE = re.compile(r"\\\\|\\x[0-9a-fA-F]{2}")
 _QUANTIFIERS = {"?": (0, 1), "*": (0, None), "+": (1, None)}
@@ -63,6 +64,8 @@ class _Reader:
         digit = "[0-9a-fA-F]"
         self._escape = re.compile(rf"\\(x{digit}{hex_digits}|u{digit}{{4}}|U{digit}{{8}}|.)")
         self._character = re.compile(f"{self._escape.pattern}|.")
+        for _ in _SYMBOL.finditer(source):  # first, so that too many are refused quickly
+            budget.count_symbol()
         self._matches = _SYMBOL.finditer(source)
         self._match = next(self._matches)
 
@@ -74,7 +77,7 @@ class _Reader:
         symbol = self._next
         if not symbol or expected not in (None, symbol):
             raise self._error(f"expected {expected or 'more'}")
-        self._budget.count_symbol()
+        self._budget.pause()
         self._match = next(self._matches)
         return symbol
 
@@ -117,7 +120,7 @@ class _Reader:
 
     def _element(self, depth: int) -> r.Expression:
         symbol = self._next
-        if not (symbol == "(" or re.fullmatch(NAME, symbol) or (symbol[0] in '"[' and symbol[1:])):
+        if not (symbol == "(" or _NAME.fullmatch(symbol) or (symbol[0] in '"[' and symbol[1:])):
             raise self._error("expected a name, a literal or a group")
         self._take()
         if symbol == "(":
@@ -177,7 +180,7 @@ class _Reader:
                 raise self._error(f"EBNF has no escape \\{escape}")
             return _LETTERS.get(escape, escape)
 
-        return self._escape.sub(character, text)
+        return self._escape.sub(character, text) if "\\" in text else text
 
     def _macro(self, name: str) -> r.Expression:
         symbols = [self._take("(")]
@@ -199,6 +202,6 @@ class _Reader:
             flags += "i" * regex.startswith("(?i)")
             return read_regex(regex.removeprefix("(?i)"), self._budget, flags)
         pairs = pairwise(symbols)
-        names = [each for each, after in pairs if re.fullmatch(NAME, each) and after != "="]
+        names = [each for each, after in pairs if _NAME.fullmatch(each) and after != "="]
         rules: list[r.Expression] = [r.Name(n) for n in names if n not in ("true", "false")]
         return r.Macro(name + " ".join(symbols), rules)

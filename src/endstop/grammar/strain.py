@@ -11,7 +11,7 @@ from endstop.grammar.budget import MAX_WIDE_CLASSES, CompileBudget
 
 _WIDE = 10  # ASCII characters: as many as the digits, and more than spaces or punctuation
 _FEW_ROUNDS = 3
-_UNROLLED_ROUNDS = 128  # XGrammar compiles a mask for each round of a repeat, up to these
+_UNROLLED_ROUNDS = 16  # about how many rounds of a long repeat cost XGrammar a mask to compile
 _PASSES = 3  # over the rules, callees first. More would matter only to long cycles.
 
 
