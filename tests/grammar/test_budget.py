@@ -3,11 +3,12 @@
 import asyncio
 import itertools
 import json
+import threading
 from types import SimpleNamespace
 
 import pytest
 
-from endstop import LLM, Request, SamplingError, SamplingParams, SettingError
+from endstop import Request, SamplingError, SamplingParams, SettingError
 from endstop.backends.outside.bans import Bans
 from endstop.backends.protocol import Job
 from endstop.contract.sample import Sample
@@ -106,26 +107,27 @@ def test_a_request_past_its_budget_fails_alone(tiny, monkeypatch, limit, unit):
 
 
 @pytest.mark.parametrize("settings", [{"seed": 0}, {"beam_width": 2}])
-def test_a_slow_mask_sits_steps_out_and_changes_nothing(probe_checkpoint, settings, request):
-    requests = [Request("a b c d " * 8, regex=WORDS, **settings), Request("x" * 40, greedy=True)]
+def test_a_slow_mask_sits_steps_out_and_changes_nothing(tiny, settings, monkeypatch):
+    requests = [Request("a", regex=WORDS, **settings), Request("b", greedy=True, ignore_eos=True)]
+    expected = [each.token_ids for each in tiny.generate(requests, max_tokens=6, min_tokens=6)]
+    prepare, other_ended = matchers.AutomatonMatcher.prepare, threading.Event()
 
-    def run():
-        with LLM(probe_checkpoint, kv_cache_bytes=1 << 22) as llm:
-            done = llm.generate(requests, max_tokens=6)
-            return [each.token_ids for each in done], llm.backend.thread.engine.steps
+    def ready_late(self, token, deadline):
+        """The first mask is on time, and the rest only once the other request has ended."""
+        return (not self._stride or other_ended.is_set()) and prepare(self, token, deadline)
 
-    expected, steps = run()
-    request.getfixturevalue("ticks")
-    request.getfixturevalue("monkeypatch").setattr(mask_turn, "SEQUENCE_TURN_SECONDS", 0.005)
-    found, more_steps = run()
-    assert found == expected
-    assert more_steps > steps
+    monkeypatch.setattr(matchers.AutomatonMatcher, "prepare", ready_late)
+    slow, other = (tiny.submit(each, max_tokens=6, min_tokens=6) for each in requests)
+    assert [each.token_ids for each in other.result(60)] == expected[1:]
+    assert not slow.done()
+    other_ended.set()
+    assert [each.token_ids for each in slow.result(60)] == expected[:1]
 
 
 def test_cheap_masks_go_before_costly_ones(ticks, monkeypatch):
-    sources = [f".{{{length}}}" for length in range(30, 60)] + ["a"]
+    sources = [f".{{{length}}}" for length in range(30, 60)] + ["z"]
     *costly, cheap = [COMPILER.compile("regex", each).cursor(sample_after(())) for each in sources]
-    monkeypatch.setattr(mask_turn, "SEQUENCE_TURN_SECONDS", 0.012)
+    monkeypatch.setattr(mask_turn, "SEQUENCE_TURN_SECONDS", 0.003)
     assert not any(mask_turn.MaskTurn().has_mask(each) for each in costly)
     turn = mask_turn.MaskTurn()
     turn.share_among([*costly, cheap])

@@ -26,7 +26,7 @@ class _Edges(NamedTuple):
 def strains_engines(rules: r.Rules, budget: CompileBudget) -> bool:
     """An estimate: whether a repeat is ambiguous, or there is too much to compile."""
     survey = _Survey(budget)
-    for _ in range(_PASSES):
+    for _ in range(min(_PASSES, len(rules) + 1)):
         survey.wide_classes = 0
         for name, body in reversed(rules.items()):
             survey.of_rules[name] = survey.rule(name, body)
