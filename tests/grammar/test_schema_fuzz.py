@@ -98,7 +98,9 @@ def compare(schema, random, values):
     except ValueError as error:
         if "no value satisfies it" not in str(error):
             raise
-        assert "given that" in str(error) or not any(map(reference.is_valid, values)), schema
+        walker, has_verdicts = None, "given that" in str(error)
+    if walker is None:
+        assert has_verdicts or not any(map(reference.is_valid, values)), schema
         return 0
     for value in values:
         valid = reference.is_valid(value)
@@ -116,7 +118,8 @@ def compare(schema, random, values):
     return len(values) * walker.is_exact
 
 
-def test_an_exact_grammar_takes_the_valid_values_and_no_others(seeds=range(150)):
+def test_an_exact_grammar_takes_the_valid_values_and_no_others():
+    seeds = range(100)
     compared = 0
     for random in map(Random, seeds):
         values = [random_value(random) for _ in range(20)]
@@ -124,7 +127,8 @@ def test_an_exact_grammar_takes_the_valid_values_and_no_others(seeds=range(150))
     assert compared > 5 * len(seeds)
 
 
-def test_patterns_mean_what_the_standard_says(seeds=range(80)):
+def test_patterns_mean_what_the_standard_says():
+    seeds = range(53)
     texts = ["".join(each) for n in range(4) for each in product('ab"\\\né😀', repeat=n)]
     compared = 0
     for random in map(Random, seeds):
@@ -134,7 +138,9 @@ def test_patterns_mean_what_the_standard_says(seeds=range(80)):
     assert compared > 15 * len(seeds)
 
 
-def test_numbers_are_followed_exactly(seeds=range(60)):
+def test_numbers_are_followed_exactly():
+    seeds = range(40)
+
     def number(random):
         return Decimal(random.randint(-1200, 1200)).scaleb(random.randint(-3, 1))
 

@@ -14,7 +14,7 @@ INTEGER, NUMBER, STRING = {"type": "integer"}, {"type": "number"}, {"type": "str
 WITH_A = {"type": "object", "properties": {"a": {}}}
 DRAFT = "http://json-schema.org/draft-0{}/schema#".format
 ZOD_EMAIL = (
-    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[a-z]{2,}$"  # noqa: E501
+    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[a-z]{2,}$"
 )
 LIST_OF = {
     "$id": "list",
@@ -48,7 +48,7 @@ def validates(schema, text):
         ({"const": {"not": [1, "\n"]}}, [{"not": [1, "\n"]}], [1, {"not": [True, "\n"]}]),
         ({"minimum": 3}, [3, "a"], [1]),
         (NUMBER | {"multipleOf": 0.01}, [0.07, -3, 19.99], [0.075]),
-        (INTEGER | {"multipleOf": 1500}, [0, 4500], [1501]),
+        (INTEGER | {"multipleOf": 1025}, [0, -2050], [1026]),
         (INTEGER | {"minimum": 2**64}, [2**64], [2**64 - 1]),
         (NUMBER | {"minimum": 0, "maximum": 1}, [0, 0.12345678, 1.0], [1.0000001]),
         (pattern("^https://"), ["https://a.test"], [" https://"]),

@@ -6,10 +6,9 @@ numbers.py. XGrammar's own converter is not used: it drops keywords without sayi
 it drops differs by version.
 """
 
-from endstop.contract import limits
 from endstop.contract.schema import subschemas
 from endstop.contract.support import Support, Verdict
-from endstop.grammar.json_schema.budget import OverBudgetError, cpu_budget
+from endstop.grammar.json_schema.cpu_budget import OverBudgetError, cpu_budget
 from endstop.grammar.json_schema.departures import Departures
 from endstop.grammar.json_schema.linking import OUTSIDE_REF, link
 from endstop.grammar.json_schema.validation import UnjudgedError, Validator, read_json
@@ -17,7 +16,6 @@ from endstop.grammar.json_schema.values import Values
 
 MAX_CONVERSION_SECONDS = 10.0
 MAX_VALIDATION_SECONDS = 5.0
-_MAX_EBNF_BYTES = 16 * limits.MAX_GRAMMAR_BYTES
 
 
 class JsonSchema:
@@ -39,8 +37,6 @@ class JsonSchema:
             ) from None
         except RecursionError:
             raise ValueError("its references or patterns nest too deeply. Simplify it.") from None
-        if len(self.ebnf) > _MAX_EBNF_BYTES:
-            raise ValueError(f"its grammar is over {_MAX_EBNF_BYTES >> 20} MiB. Simplify it.")
         self.unenforced_keywords = sorted(
             departures.unenforced | {"$ref" for _ in departures.outside}
         )

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from itertools import combinations
 from typing import Any
 
-from endstop.grammar.json_schema.budget import check_budget
+from endstop.grammar.json_schema.cpu_budget import check_budget
 from endstop.grammar.json_schema.departures import Departures
 from endstop.grammar.json_schema.linking import TYPES, Schema, target_of
 from endstop.grammar.json_schema.patterns import parse_pattern

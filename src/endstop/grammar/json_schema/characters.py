@@ -1,37 +1,20 @@
 """Sets of characters, as sorted ranges of code points."""
 
 import functools
-from collections.abc import Iterable
 
 import regex
 
-Ranges = tuple[tuple[int, int], ...]  # both ends are included
-LAST = 0x10FFFF
-ALL: Ranges = ((0, LAST),)
+from endstop.grammar.rules import LAST_CHARACTER, Ranges, complement, joined
 
-
-def union(ranges: Iterable[tuple[int, int]]) -> Ranges:
-    merged: list[tuple[int, int]] = []
-    for low, high in sorted(ranges):
-        if merged and low <= merged[-1][1] + 1:
-            merged[-1] = (merged[-1][0], max(high, merged[-1][1]))
-        else:
-            merged.append((low, high))
-    return tuple(merged)
-
-
-def complement(ranges: Ranges) -> Ranges:
-    starts = [0, *(high + 1 for _, high in ranges)]
-    ends = [*(low - 1 for low, _ in ranges), LAST]
-    return tuple((low, high) for low, high in zip(starts, ends, strict=True) if low <= high)
+ALL: Ranges = ((0, LAST_CHARACTER),)
 
 
 def intersection(first: Ranges, second: Ranges) -> Ranges:
-    return complement(union(complement(first) + complement(second)))
+    return complement(joined(complement(first) + complement(second)))
 
 
 def of(characters: str) -> Ranges:
-    return union((ord(each), ord(each)) for each in characters)
+    return joined((ord(each), ord(each)) for each in characters)
 
 
 def size(ranges: Ranges) -> int:
@@ -52,4 +35,4 @@ def as_regex(ranges: Ranges) -> str:
 
 @functools.cache
 def _every_character() -> str:
-    return "".join(chr(code) for code in range(LAST + 1))
+    return "".join(chr(code) for code in range(LAST_CHARACTER + 1))

@@ -14,7 +14,7 @@ from referencing.exceptions import NoSuchAnchor, Unresolvable
 
 from endstop.contract import limits
 from endstop.contract.schema import subschemas
-from endstop.grammar.json_schema.budget import check_budget
+from endstop.grammar.json_schema.cpu_budget import check_budget
 from endstop.grammar.json_schema.patterns import parse_pattern
 
 Schema = dict[str, Any] | bool
@@ -66,7 +66,9 @@ _FITS: dict[str, Callable[[Any], bool]] = {
 }
 _SHAPES_BY_TYPE = {
     "": {
-        **{"type": _TYPES, "enum": _LIST, "const": _ANY},
+        "type": _TYPES,
+        "enum": _LIST,
+        "const": _ANY,
         **dict.fromkeys(("$ref", "$dynamicRef", "$recursiveRef"), _TEXT),
         **dict.fromkeys(("allOf", "anyOf", "oneOf"), _SCHEMAS),
         **dict.fromkeys(("not", "if", "then", "else"), _SCHEMA),
@@ -75,12 +77,15 @@ _SHAPES_BY_TYPE = {
         **dict.fromkeys(("properties", "patternProperties", "dependentSchemas"), _NAMED),
         **dict.fromkeys(("additionalProperties", "unevaluatedProperties"), _SCHEMA),
         **dict.fromkeys(("minProperties", "maxProperties"), _COUNT),
-        **{"propertyNames": _SCHEMA, "required": _TEXTS, "dependentRequired": _NAMED_TEXTS},
+        "propertyNames": _SCHEMA,
+        "required": _TEXTS,
+        "dependentRequired": _NAMED_TEXTS,
     },
     "array": {
         **dict.fromkeys(("items", "unevaluatedItems", "contains"), _SCHEMA),
         **dict.fromkeys(("minItems", "maxItems", "minContains", "maxContains"), _COUNT),
-        **{"prefixItems": _SCHEMAS, "uniqueItems": _SWITCH},
+        "prefixItems": _SCHEMAS,
+        "uniqueItems": _SWITCH,
     },
     "string": {"pattern": _TEXT, "format": _TEXT, "minLength": _COUNT, "maxLength": _COUNT},
     "number": {

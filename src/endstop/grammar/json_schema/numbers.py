@@ -7,11 +7,11 @@ from decimal import Context, Decimal
 from fractions import Fraction
 from typing import NamedTuple
 
-from endstop.grammar.json_schema import automata
+from endstop.grammar.json_schema import dfa
 from endstop.grammar.json_schema.alternatives import Case
-from endstop.grammar.json_schema.automata import Automaton, TooLargeError
 from endstop.grammar.json_schema.departures import Departures
-from endstop.grammar.json_schema.rules import Rules, character_class, text
+from endstop.grammar.json_schema.dfa import Dfa, TooLargeError
+from endstop.grammar.json_schema.rule_writer import RuleWriter, Symbols, character_class, text
 
 _EXACT = Context(prec=2000)
 _POINT, _ZERO = ord("."), ord("0")
@@ -19,9 +19,9 @@ _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 
 
 class Numbers:
-    def __init__(self, rules: Rules, departures: Departures) -> None:
+    def __init__(self, rules: RuleWriter, departures: Departures) -> None:
         self._rules, self._departures = rules, departures
-        self._limited = functools.cache(self._uncached_limited)
+        self._positive = functools.cache(self._uncached_positive)
         digits = rules.reserve()
         rules.fill(digits, [(), ("[0-9]", digits)])
         minus = rules.define([(), (text("-"),)])
@@ -43,29 +43,34 @@ class Numbers:
             step = Fraction(common, math.gcd(*(each.denominator for each in steps)))
         return self._limited(*_closed_range(case, whole), step, whole)
 
-    def _uncached_limited(
+    def _limited(
         self, low: Decimal | None, high: Decimal | None, step: Fraction | None, whole: bool
     ) -> str:
-        """The sign is written first, so each side is a range of magnitudes. There is no -0."""
-        alternatives = []
+        """Each side of zero is a range of magnitudes. There is no -0."""
+        rules, zero = self._rules, Decimal(0)
+        alternatives: list[Symbols] = []
+        if (low is None or low <= 0) and (high is None or high >= 0):
+            alternatives.append((text("0"),))
+            if not whole:
+                alternatives.append((text("0."), rules.repeat((text("0"),), 1, None)))
         flipped = [None if each is None else each.copy_negate() for each in (high, low)]
         for sign, (least, most) in (((), (low, high)), ((text("-"),), flipped)):
-            if most is not None and most < 0:
-                continue
-            automaton = _magnitudes(whole)
-            if least is not None and least > 0:
-                automaton = automata.intersect(automaton, _compared(least, {0, 1}))
-            elif sign:
-                automaton = automata.intersect(automaton, _compared(Decimal(0), {1}))
-            if most is not None:
-                automaton = automata.intersect(automaton, _compared(most, {-1, 0}))
-            try:
-                automaton = automata.intersect(automaton, _multiples(step)) if step else automaton
-            except TooLargeError:
-                self._departures.unenforced.add("multipleOf")
-            digits = self._rules.automaton(automaton, lambda r, _: [(character_class(r),)], end=())
-            alternatives.append((*sign, digits))
-        return self._rules.define(alternatives)
+            if most is None or most > 0:
+                positive = self._positive(max(least or zero, zero), most, step, whole)
+                alternatives.append((*sign, positive))
+        return rules.define(alternatives)
+
+    def _uncached_positive(
+        self, least: Decimal, most: Decimal | None, step: Fraction | None, whole: bool
+    ) -> str:
+        automaton = dfa.intersect(_magnitudes(whole), _compared(least, {0, 1} if least else {1}))
+        if most is not None:
+            automaton = dfa.intersect(automaton, _compared(most, {-1, 0}))
+        try:
+            automaton = dfa.intersect(automaton, _multiples(step)) if step else automaton
+        except TooLargeError:
+            self._departures.unenforced.add("multipleOf")
+        return self._rules.automaton(automaton, lambda r, _: [(character_class(r),)], end=())
 
 
 def _closed_range(case: Case, whole: bool) -> tuple[Decimal | None, Decimal | None]:
@@ -84,7 +89,7 @@ def _closed_range(case: Case, whole: bool) -> tuple[Decimal | None, Decimal | No
     return Decimal(max(lows)) if lows else None, Decimal(min(highs)) if highs else None
 
 
-def _magnitudes(whole: bool) -> Automaton:
+def _magnitudes(whole: bool) -> Dfa:
     """JSON's numbers with no sign and no exponent."""
     start, zero, digits, point, fraction = range(5)
     to_point = [] if whole else [(_POINT, _POINT, point)]
@@ -95,7 +100,7 @@ def _magnitudes(whole: bool) -> Automaton:
         point: [(_ZERO, _ZERO + 9, fraction)],
         fraction: [(_ZERO, _ZERO + 9, fraction)],
     }
-    return automata.explore(start, edges.__getitem__, lambda state: state not in (start, point))
+    return dfa.explore(start, edges.__getitem__, lambda state: state not in (start, point))
 
 
 class _Comparison(NamedTuple):
@@ -104,7 +109,7 @@ class _Comparison(NamedTuple):
     order: int  # of the first digit that differs from the bound's: -1, 0 or 1
 
 
-def _compared(bound: Decimal, orders: set[int]) -> Automaton:
+def _compared(bound: Decimal, orders: set[int]) -> Dfa:
     """The magnitudes that are below (-1), equal to (0) or above (1) the bound."""
     whole, _, fraction = f"{bound.copy_abs():f}".partition(".")
     fraction = fraction.rstrip("0")
@@ -131,13 +136,15 @@ def _compared(bound: Decimal, orders: set[int]) -> Automaton:
         falls_short = len(fraction) > (state.digits if state.past_point else 0)
         return (order_at_point(state) or -falls_short) in orders
 
-    return automata.explore(_Comparison(False, 0, 0), moves, accepts)
+    return dfa.explore(_Comparison(False, 0, 0), moves, accepts)
 
 
-def _multiples(step: Fraction) -> Automaton:
+def _multiples(step: Fraction) -> Dfa:
     """A state is the remainder so far, and the decimals read: -1 before the point."""
     places = next(n for n in range(step.denominator + 1) if 10**n % step.denominator == 0)
     modulus = int(step * 10**places)
+    if modulus > dfa.MAX_STATES:
+        raise TooLargeError
 
     def moves(state: tuple[int, int]) -> Iterator[tuple[int, int, tuple[int, int]]]:
         remainder, decimals = state
@@ -150,7 +157,7 @@ def _multiples(step: Fraction) -> Automaton:
             following = ((remainder * 10 + digit) % modulus, decimals + (decimals >= 0))
             yield _ZERO + digit, _ZERO + digit, following
 
-    return automata.explore(
+    return dfa.explore(
         (0, -1), moves, lambda state: state[0] * 10 ** (places - max(0, state[1])) % modulus == 0
     )
 

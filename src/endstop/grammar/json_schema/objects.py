@@ -9,7 +9,7 @@ from endstop.grammar.json_schema.anchors import Condition
 from endstop.grammar.json_schema.departures import Departures
 from endstop.grammar.json_schema.linking import Schema
 from endstop.grammar.json_schema.patterns import Choice, literal, parse_pattern
-from endstop.grammar.json_schema.rules import Rules, Symbols, text
+from endstop.grammar.json_schema.rule_writer import RuleWriter, Symbols, text
 from endstop.grammar.json_schema.strings import Strings
 
 _MAX_NAME_CLASSES = 64
@@ -24,7 +24,7 @@ def quoted(string: str) -> str:
 class Objects:
     def __init__(
         self,
-        rules: Rules,
+        rules: RuleWriter,
         strings: Strings,
         alternatives: Alternatives,
         departures: Departures,

@@ -8,8 +8,8 @@ from typing import NoReturn
 import regex
 
 from endstop.grammar.json_schema import characters
-from endstop.grammar.json_schema.budget import OverBudgetError, check_budget, seconds_left
-from endstop.grammar.json_schema.characters import Ranges
+from endstop.grammar.json_schema.cpu_budget import OverBudgetError, check_budget, seconds_left
+from endstop.grammar.rules import LAST_CHARACTER, Ranges, complement, joined
 
 # The `regex` package writes out the repeats that a pattern requires, while it holds the GIL.
 _MAX_REQUIRED_LENGTH = 100_000
@@ -52,7 +52,7 @@ _LINE_ENDS = characters.of("\n\r\u2028\u2029")
 _CLASSES: dict[str, Ranges] = {
     "d": ((0x30, 0x39),),
     "w": ((0x30, 0x39), (0x41, 0x5A), (0x5F, 0x5F), (0x61, 0x7A)),
-    "s": characters.union(
+    "s": joined(
         (*_LINE_ENDS, (0x2000, 0x200A), *characters.of("\t\v\f \xa0\u1680\u202f\u205f\u3000\ufeff"))
     ),
 }
@@ -174,10 +174,10 @@ class _Parser:
         if found := self._take(r"[*+?]|\{\d+,?\d*\}"):
             self.fail(f"{found[0]} at position {found.start()} repeats nothing")
         if self._take(r"\."):
-            ranges = characters.ALL if "s" in self._flags else characters.complement(_LINE_ENDS)
+            ranges = characters.ALL if "s" in self._flags else complement(_LINE_ENDS)
         elif found := self._take(r"\[(\^?)"):
             ranges = self._in_any_case(self._class())
-            ranges = characters.complement(ranges) if found[1] else ranges
+            ranges = complement(ranges) if found[1] else ranges
         else:
             ranges = self._in_any_case(self._member())
         self.translation.append(characters.as_regex(ranges))
@@ -196,19 +196,19 @@ class _Parser:
                 members.append((first[0][0], last[0][0]))
             else:  # as in [\w-.]
                 members += (*first, *characters.of("-"), *last)
-        return characters.union(members)
+        return joined(members)
 
     def _member(self) -> Ranges:
         if found := self._take(r"\\([dwsDWS])"):
             ranges = _CLASSES[found[1].lower()]
-            return ranges if found[1].islower() else characters.complement(ranges)
+            return ranges if found[1].islower() else complement(ranges)
         if found := self._take(r"\\[pP](?:\{[\w= -]+\}|[A-Z])"):
             try:
                 return characters.matching(found[0])
             except regex.error:
                 self.fail(f"{found[0]} is no Unicode property")
         code = self._code_point()
-        if code > characters.LAST:
+        if code > LAST_CHARACTER:
             self.fail(f"{code:#x} is no character")
         return ((code, code),)
 
@@ -223,9 +223,9 @@ class _Parser:
             if found[1] not in _CONTROLS:
                 self.fail(f"{found[0]} is no known escape")
             return _CONTROLS[found[1]]
-        if found := self._take(r"\\.|[^\\]"):
-            return ord(found[0][-1])
-        self.fail("it ends inside a class or an escape")
+        if not (found := self._take(r"\\.|[^\\]")):
+            self.fail("it ends inside a class or an escape")
+        return ord(found[0][-1])
 
     def _in_any_case(self, ranges: Ranges) -> Ranges:
         if "i" not in self._flags or not ranges:

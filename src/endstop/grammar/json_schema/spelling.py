@@ -4,21 +4,22 @@ import functools
 from collections.abc import Iterator
 
 from endstop.grammar.json_schema import characters
-from endstop.grammar.json_schema.characters import Ranges, intersection
-from endstop.grammar.json_schema.rules import Rules, Symbols, character_class, text
+from endstop.grammar.json_schema.characters import intersection
+from endstop.grammar.json_schema.rule_writer import RuleWriter, Symbols, character_class, text
+from endstop.grammar.rules import LAST_CHARACTER, Ranges
 
 QUOTE, BACKSLASH = text('"'), text("\\")
-UNESCAPED: Ranges = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xD7FF), (0xE000, characters.LAST))
+UNESCAPED: Ranges = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xD7FF), (0xE000, LAST_CHARACTER))
 
 _SHORT_ESCAPES = dict(zip('"\\\b\f\n\r\t/', '"\\bfnrt/', strict=True))
-_NOT_PRINTABLE_ASCII: Ranges = ((0, 0x1F), (0x7F, characters.LAST))
+_NOT_PRINTABLE_ASCII: Ranges = ((0, 0x1F), (0x7F, LAST_CHARACTER))
 _ONE_UNIT: Ranges = ((0, 0xD7FF), (0xE000, 0xFFFF))
-_TWO_UNITS: Ranges = ((0x10000, characters.LAST),)
+_TWO_UNITS: Ranges = ((0x10000, LAST_CHARACTER),)
 _MAX_ESCAPED_RANGES = 16  # a class such as \p{L} has hundreds
 
 
 class Spelling:
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: RuleWriter) -> None:
         self._rules = rules
         self.of = functools.cache(self._of)
 

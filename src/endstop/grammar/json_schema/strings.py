@@ -3,12 +3,11 @@
 import functools
 from collections.abc import Iterable
 
-from endstop.grammar.json_schema import anchors, automata, characters
+from endstop.grammar.json_schema import anchors, characters, dfa
 from endstop.grammar.json_schema.alternatives import Case
 from endstop.grammar.json_schema.anchors import Condition
-from endstop.grammar.json_schema.automata import Automaton, TooLargeError
-from endstop.grammar.json_schema.characters import Ranges
 from endstop.grammar.json_schema.departures import Departures
+from endstop.grammar.json_schema.dfa import Dfa, TooLargeError
 from endstop.grammar.json_schema.formats import FORMATS
 from endstop.grammar.json_schema.patterns import (
     Character,
@@ -18,8 +17,9 @@ from endstop.grammar.json_schema.patterns import (
     Sequence,
     parse_pattern,
 )
-from endstop.grammar.json_schema.rules import Rules, Symbols, character_class
+from endstop.grammar.json_schema.rule_writer import RuleWriter, Symbols, character_class
 from endstop.grammar.json_schema.spelling import BACKSLASH, QUOTE, UNESCAPED, Spelling, code_units
+from endstop.grammar.rules import LAST_CHARACTER, Ranges
 
 # XGrammar tries the whole vocabulary on each state that reads letters, when it compiles. Past this
 # many, their edges go through a shared rule, which moves that work to the steps.
@@ -30,10 +30,10 @@ _LONG_TOKEN = 48  # characters
 
 
 class Strings:
-    def __init__(self, rules: Rules, departures: Departures) -> None:
+    def __init__(self, rules: RuleWriter, departures: Departures) -> None:
         self._rules, self._departures = rules, departures
         self._spelling = Spelling(rules)
-        self._of_tree = functools.cache(automata.of_tree)
+        self._of_tree = functools.cache(dfa.of_tree)
         self._string = functools.cache(self._uncached_string)
         self._rest = rules.reserve()  # of any string, with its closing quote
         any_unit = rules.define(code_units(0, 0xFFFF))
@@ -78,16 +78,16 @@ class Strings:
                 return self._rules.define([(QUOTE, self._as_written(conditions[0].tree), QUOTE)])
         automaton = self._meeting(conditions, unenforced)
         try:
-            automaton = automata.with_length(automaton, least, most)
+            automaton = dfa.with_length(automaton, least, most)
         except TooLargeError:
             unenforced.update(lengths)
         return self._rules.define([(QUOTE, self._states(automaton))])
 
-    def _meeting(self, conditions: Iterable[Condition], unenforced: set[str]) -> Automaton:
-        automaton = Automaton([[(0, characters.LAST, 0)]], [True])
+    def _meeting(self, conditions: Iterable[Condition], unenforced: set[str]) -> Dfa:
+        automaton = Dfa([[(0, LAST_CHARACTER, 0)]], [True])
         for keyword, tree, negated in conditions:
             try:
-                narrower = automata.intersect(automaton, self._of_tree(tree), negated)
+                narrower = dfa.intersect(automaton, self._of_tree(tree), negated)
             except TooLargeError:
                 unenforced.add(keyword)
                 continue
@@ -98,7 +98,7 @@ class Strings:
                 automaton = narrower
         return automaton
 
-    def _states(self, automaton: Automaton) -> str:
+    def _states(self, automaton: Dfa) -> str:
         wide_states = sum(
             any(target != state and _is_wide(ranges) for target, ranges in targets.items())
             for state, targets in enumerate(map(automaton.targets, range(len(automaton.edges))))

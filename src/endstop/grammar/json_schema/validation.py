@@ -16,7 +16,7 @@ from jsonschema import Draft202012Validator, ValidationError, validators
 from referencing import Registry
 
 from endstop.contract.schema import subschemas
-from endstop.grammar.json_schema.budget import check_budget
+from endstop.grammar.json_schema.cpu_budget import check_budget
 from endstop.grammar.json_schema.linking import OUTSIDE_REF, Schema
 from endstop.grammar.json_schema.patterns import parse_pattern
 
@@ -68,10 +68,12 @@ def _with_names_matched(root: dict[str, Any], names: set[str]) -> dict[str, Any]
     """
     root = copy.deepcopy(root)
     for node in {id(node): node for node in subschemas(root)}.values():
-        for number, pattern in enumerate(list(node.get("patternProperties", ()))):
+        listed = {}
+        for number, (pattern, schema) in enumerate(node.get("patternProperties", {}).items()):
             matched = [re.escape(name) for name in names if parse_pattern(pattern).search(name)]
-            spelled = rf"(?#{number})\A(?:{'|'.join(matched or ['(?!)'])})\Z"
-            node["patternProperties"][spelled] = node["patternProperties"].pop(pattern)
+            listed[rf"(?#{number})\A(?:{'|'.join(matched or ['(?!)'])})\Z"] = schema
+        if listed:
+            node["patternProperties"] = listed
     return root
 
 

@@ -10,7 +10,7 @@ from endstop.grammar.json_schema.departures import Departures
 from endstop.grammar.json_schema.linking import TYPES, Schema
 from endstop.grammar.json_schema.numbers import Numbers
 from endstop.grammar.json_schema.objects import Objects, quoted
-from endstop.grammar.json_schema.rules import Rules, Symbols, text
+from endstop.grammar.json_schema.rule_writer import RuleWriter, Symbols, text
 from endstop.grammar.json_schema.strings import Strings
 from endstop.grammar.json_schema.validation import Validator
 
@@ -21,7 +21,7 @@ _IMPLIED_BY = {"object": ("properties", "additionalProperties"), "array": ("item
 class Values:
     def __init__(self, root: dict[str, Any], validator: Validator, departures: Departures) -> None:
         self._root, self._departures = root, departures
-        self._rules = rules = Rules()
+        self._rules = rules = RuleWriter()
         self._alternatives = Alternatives(root, validator)
         self._strings, self._numbers = Strings(rules, departures), Numbers(rules, departures)
         self._objects = Objects(rules, self._strings, self._alternatives, departures, self._rule)

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 
 from endstop.grammar.json_schema import characters
-from endstop.grammar.json_schema.automata import Automaton
-from endstop.grammar.json_schema.budget import check_budget
-from endstop.grammar.json_schema.characters import Ranges
+from endstop.grammar.json_schema.cpu_budget import check_budget
+from endstop.grammar.json_schema.dfa import Dfa
+from endstop.grammar.rules import Ranges, complement, joined
 
 MAX_JSON_WHITESPACE = 32  # characters in a row: enough to indent, too few to loop on
 # No text is this long, and XGrammar counts repeats in 32 bits.
@@ -14,7 +14,7 @@ _MAX_REPEATS = 1 << 30
 Symbols = tuple[str, ...]  # each is a literal, a class, a rule's name, or a name with {least,most}
 
 
-class Rules:
+class RuleWriter:
     """A rule with no alternatives matches nothing, and all that needs it is dropped at the end."""
 
     def __init__(self) -> None:
@@ -61,7 +61,7 @@ class Rules:
         return [(*start, content, self.space, end), *([(*start, end)] if or_empty else [])]
 
     def automaton(
-        self, automaton: Automaton, spell: Callable[[Ranges, bool], list[Symbols]], end: Symbols
+        self, automaton: Dfa, spell: Callable[[Ranges, bool], list[Symbols]], end: Symbols
     ) -> str:
         """A rule for each state. `spell` is told whether the edge loops."""
         names = [self.reserve() for _ in automaton.edges]
@@ -122,7 +122,7 @@ def text(literal: str) -> str:
 
 def character_class(ranges: Ranges) -> str:
     """A class with all of Unicode past ASCII is written negated, which XGrammar runs faster."""
-    left_out = characters.complement(characters.union((*ranges, (0xD800, 0xDFFF))))
+    left_out = complement(joined((*ranges, (0xD800, 0xDFFF))))
     negated = bool(left_out) and left_out[-1][1] < 0x80
     listed = (
         _escaped(low) if low == high else f"{_escaped(low)}-{_escaped(high)}"

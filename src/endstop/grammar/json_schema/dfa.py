@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypeVar
 
-from endstop.grammar.json_schema import characters
-from endstop.grammar.json_schema.budget import check_budget
-from endstop.grammar.json_schema.characters import Ranges
+from endstop.grammar.json_schema.cpu_budget import check_budget
 from endstop.grammar.json_schema.patterns import Character, Choice, Node, Repeat, Sequence
+from endstop.grammar.rules import Ranges, joined
 
-MAX_STATES = 8192
-_MAX_STEPS = 64 * MAX_STATES  # where states have many edges, or stand for many places in a pattern
+MAX_STATES = 4096
+_MAX_STEPS = 128 * MAX_STATES  # where states have many edges, or stand for many places in a pattern
 
 _State = TypeVar("_State", bound=Hashable)
 
@@ -22,7 +21,7 @@ class TooLargeError(Exception):
 
 
 @dataclass(frozen=True)
-class Automaton:
+class Dfa:
     """State 0 is the start. Every state can reach an end, so one that accepts nothing has none."""
 
     edges: list[list[tuple[int, int, int]]]  # by state: low, high and target, in order
@@ -32,14 +31,14 @@ class Automaton:
         found: dict[int, list[tuple[int, int]]] = {}
         for low, high, target in self.edges[state]:
             found.setdefault(target, []).append((low, high))
-        return {target: characters.union(ranges) for target, ranges in found.items()}
+        return {target: joined(ranges) for target, ranges in found.items()}
 
 
 def explore(
     start: _State,
     moves: Callable[[_State], Iterable[tuple[int, int, _State]]],
     accepts: Callable[[_State], bool],
-) -> Automaton:
+) -> Dfa:
     """The automaton of all that `moves` reaches from `start`."""
     states, numbers, steps = [start], {start: 0}, 0
     edges: list[list[tuple[int, int, int]]] = []
@@ -57,7 +56,7 @@ def explore(
     return _without_dead_ends(edges, [accepts(state) for state in states])
 
 
-def _without_dead_ends(edges: list[list[tuple[int, int, int]]], accepting: list[bool]) -> Automaton:
+def _without_dead_ends(edges: list[list[tuple[int, int, int]]], accepting: list[bool]) -> Dfa:
     sources: list[set[int]] = [set() for _ in edges]
     for state, row in enumerate(edges):
         check_budget()
@@ -70,13 +69,13 @@ def _without_dead_ends(edges: list[list[tuple[int, int, int]]], accepting: list[
         alive |= found
         pending += found
     numbers = {state: number for number, state in enumerate(sorted(alive))}
-    return Automaton(
+    return Dfa(
         [[(low, high, numbers[to]) for low, high, to in edges[s] if to in alive] for s in numbers],
         [accepting[state] for state in numbers],
     )
 
 
-def intersect(first: Automaton, second: Automaton, negated: bool = False) -> Automaton:
+def intersect(first: Dfa, second: Dfa, negated: bool = False) -> Dfa:
     """What `first` accepts and `second` does too, or, if `negated`, does not."""
     if not first.edges or not second.edges:
         return first if negated or not first.edges else second
@@ -99,7 +98,7 @@ def intersect(first: Automaton, second: Automaton, negated: bool = False) -> Aut
     return explore((0, 0), moves, accepts)
 
 
-def with_length(automaton: Automaton, least: int, most: int | None) -> Automaton:
+def with_length(automaton: Dfa, least: int, most: int | None) -> Dfa:
     if not automaton.edges or (not least and most is None):
         return automaton
 
@@ -112,7 +111,7 @@ def with_length(automaton: Automaton, least: int, most: int | None) -> Automaton
     return explore((0, 0), moves, lambda pair: automaton.accepting[pair[0]] and pair[1] >= least)
 
 
-def of_tree(tree: Node) -> Automaton:
+def of_tree(tree: Node) -> Dfa:
     """The strings that the tree matches whole. Its assertions are taken to hold."""
     places = _Places()
     start = places.closure(frozenset([places.before(tree, _Places.END)]))
