@@ -36,6 +36,8 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.http_libraries
 	$(BIN)/python -m benchmarks.server
 	$(BIN)/python -m benchmarks.jobs
+	$(BIN)/python -m benchmarks.grammars
+	$(BIN)/python -m benchmarks.stalls
 
 lint: $(READY)
 	$(BIN)/ruff check .

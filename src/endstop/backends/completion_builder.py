@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-from endstop.backends.protocol import Job
 from endstop.contract.completion import Completion, Delta, TopLogprobs
 from endstop.contract.errors import EngineError, PromptError, engine_fault
 from endstop.contract.sample import Chunk, Sample
@@ -77,13 +76,15 @@ class CompletionBuilder:
         """The delta that ended the sample. One that has not ended is aborted."""
         return self._last_delta or self._delta(self.matcher.abort(), len(self.matcher.token_ids))
 
-    def completion(self, job: Job | None) -> Completion:
+    def content(self) -> tuple[list[int], int]:
+        """What a grammar judges: the ids but for a stop id, and the bytes that a stop cuts off."""
+        matcher = self.matcher
+        ends_on_an_id = isinstance(matcher.stop_reason, int)
+        return matcher.token_ids[: -1 if ends_on_an_id else None], matcher.cut_bytes
+
+    def completion(self, grammar_complete: bool) -> Completion:
         sample, matcher = self.sample, self.matcher
         assert matcher.finish_reason is not None
-        complete = False if sample.params.constraint else None
-        if job and job.grammar:
-            output = matcher.token_ids[: -1 if isinstance(matcher.stop_reason, int) else None]
-            complete = job.grammar.is_satisfied_by(output, matcher.cut_bytes)
         whole, versions = self._delta(matcher.text, 0), self._columns.version_ranges()
         return Completion(
             **{name: getattr(whole, name) for name in Delta.__slots__ if name != "completion"},
@@ -93,7 +94,7 @@ class CompletionBuilder:
             prompt_logprobs=self._prompt_logprobs,
             prompt_top_logprobs=self._prompt_top_logprobs,
             seed=self._seed,
-            grammar_complete=complete,
+            grammar_complete=grammar_complete if sample.params.constraint else None,
             extra=self._extra | ({"weight_versions": versions} if versions else {}),
             params=sample.params,
         )

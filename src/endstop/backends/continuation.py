@@ -136,6 +136,8 @@ async def continuation(backend: Backend, job: Job) -> AsyncGenerator[Chunk, None
         rest = replace(sample, output_token_ids=tuple(output)).with_settings(seed=seed)
         # A seed that still replays must meet the same legs as it would with no failure.
         strict = job.strict or (seed is not None and seed == own_seed)
+        if job.grammar and output:
+            await job.grammar.catch_up(output)
         try:
             async with lease_from(backend, replace(job, sample=rest, strict=strict)) as lease:
                 yield Chunk([], verdicts=await lease.review(), reseeded=seed != own_seed)

@@ -30,7 +30,7 @@ class Driver:
         self, builder: CompletionBuilder, sink: DeltaSink | None, is_aborted: Callable[[], bool]
     ) -> Completion:
         """Generate to the end. A cancel while `is_aborted()` ends the sample as `abort`."""
-        job = None
+        grammar = None
         try:
             with as_engine_errors(self._backend.name):
                 if not is_aborted():
@@ -42,7 +42,17 @@ class Driver:
             if not is_aborted():
                 raise
         last = builder.end()
-        last.completion = builder.completion(job)
+        is_complete = False
+        if grammar:
+            judging = asyncio.ensure_future(grammar.judge(*builder.content()))
+            try:
+                is_complete = await asyncio.shield(judging)
+            except asyncio.CancelledError:
+                if not is_aborted():
+                    judging.cancel()
+                    raise
+                is_complete = await judging  # the sample had ended before the abort
+        last.completion = builder.completion(is_complete)
         if sink:
             sink(last)
         return last.completion

@@ -1,8 +1,11 @@
 """Compiling a constraint, and what a compiled one can say about an output."""
 
+import asyncio
 import json
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
+from weakref import WeakValueDictionary
 
 from endstop.contract.errors import SamplingError, SettingError
 from endstop.contract.sample import Sample
@@ -19,6 +22,7 @@ from endstop.grammar.network import Network
 from endstop.grammar.reader import read_ebnf, read_regex
 from endstop.grammar.strain import strains_engines
 from endstop.grammar.token_trie import TokenTrie
+from endstop.off_loop import LARGE, off_loop
 
 _LOG_PREFIX = re.compile(r"^\[[\d:]+\] \S+:\d+: (Check failed: .*? is false: )?")
 
@@ -75,6 +79,8 @@ class Grammar:
         self.verdicts = schema.verdicts if schema else []  # whatever the backend
         self.unenforced_keywords = schema.unenforced_keywords if schema else []
         self._schema, self._vocabulary = schema, vocabulary
+        self._judging: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock]
+        self._judging = WeakValueDictionary()
         self.matcher: Callable[[], Matcher]
         self._size: Callable[[], int]
         if not has_macros:
@@ -111,6 +117,13 @@ class Grammar:
         for token in sample.output_token_ids[cursor.matcher.skip_known(sample.output_token_ids) :]:
             cursor.consume(token)
         return cursor
+
+    async def judge(self, token_ids: Sequence[int], cut_bytes: int) -> bool:
+        """`is_satisfied_by`, off the event loop if it may be slow, as any validation may be."""
+        size = LARGE if self._schema else len(token_ids)
+        # One output at a time, so that a slow schema takes one thread and leaves the others.
+        async with self._judging.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+            return await off_loop(partial(self.is_satisfied_by, token_ids, cut_bytes), size)
 
     def is_satisfied_by(self, token_ids: Sequence[int], cut_bytes: int) -> bool:
         """Whether the tokens, less their last `cut_bytes` bytes, satisfy the grammar."""

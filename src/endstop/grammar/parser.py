@@ -79,7 +79,8 @@ class Parser:
             node = self._nodes[number]
             if progress and isinstance(node, Call) and progress >= node.low:
                 # With the minimum met, a lower count can do all that a higher one can.
-                fewest[number, parent] = min(progress, fewest.get((number, parent), progress))
+                lowest: int = fewest.get((number, parent), progress)
+                fewest[number, parent] = min(progress, lowest)
             else:
                 parents[number, progress].add(parent)
         for (number, parent), progress in fewest.items():
@@ -111,7 +112,8 @@ class Parser:
     ) -> tuple[list[Item], dict[int, list[Item]], bool]:
         """The items that read next, the returns of each rule called, and whether root has ended."""
         seen: set[Item] = set()
-        pending, reading, calls, is_complete = list(state.items), [], {}, False
+        calls: dict[int, list[Item]] = {}
+        pending, reading, is_complete = list(state.items), [], False
         while pending:
             if (item := pending.pop()) in seen:
                 continue

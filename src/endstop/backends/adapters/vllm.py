@@ -84,6 +84,7 @@ _ENDSTOP_SERVER = DIALECT.changed(
     quirks=(),
     needs_seed=False,
     grammar_text=lambda ebnf, _: ebnf,
+    budgets_grammars=True,
     allows_by="grammar",
     logprob_stages=d.MODE_STAGES,
     picks_logprobs_mode=True,

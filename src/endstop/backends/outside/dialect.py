@@ -56,7 +56,7 @@ def refused(why: str, way_out: str = "leave it out, or use another backend") -> 
 
 
 def constraints(entry: Entry) -> dict[str, Entry]:
-    """Every constraint is sent as EBNF, so that XGrammar on the client alone gives its meaning."""
+    """Every constraint is sent as EBNF, so that the client alone gives its meaning."""
     return dict.fromkeys(CONSTRAINTS, emulated("compiled to EBNF")) | {"grammar": entry}
 
 
@@ -133,6 +133,7 @@ class Dialect:
 
     # From our EBNF and the stop set to the engine's grammar. `None` leaves it to the client.
     grammar_text: Callable[[str, frozenset[int]], str | None] = lambda ebnf, ending_ids: ebnf
+    budgets_grammars: bool = False  # whether even a costly one leaves its other requests running
     # How one token is held to a list of ids.
     allows_by: Literal["list", "bias", "grammar", "nothing"] = "nothing"
     # Set where a stream lacks ids or cannot be aborted: short legs stand in for it.

@@ -59,7 +59,7 @@ class OutsideLease(Lease):
                 async for chunk in chunks:
                     weights.chunks_read += 1
                     self._check(chunk)
-                    kept = bans.take(chunk.token_ids)
+                    kept = await bans.take_in_turns(chunk.token_ids)
                     if chunk.extra or weights.assumed_version:
                         may_assume = unclear_updates == weights.unclear_updates
                         self._label(chunk, leg, start, version_at_start, may_assume)

@@ -31,7 +31,8 @@ class LegPlanner:
         fresh = not sample.output_token_ids
 
         self._grammar = None
-        if job.grammar and fresh and dialect.has("grammar"):
+        travels = job.grammar and (job.grammar.travels or dialect.budgets_grammars)
+        if job.grammar and travels and fresh and dialect.has("grammar"):
             self._grammar = dialect.grammar_text(job.grammar.ebnf, sample.ending_ids)
         self._sends_bad_words = dialect.has("bad_words") and fresh
         self._has_all_stop_ids = len(sample.ending_ids) <= dialect.max_stop_ids

@@ -18,7 +18,7 @@ from endstop.contract.errors import EngineError
 from endstop.contract.limits import MAX_LOGIT_BIAS
 from endstop.contract.model_input import ModelInput
 from endstop.contract.params import SamplingParams
-from endstop.grammar.ebnf import names_tokens, with_endings
+from endstop.grammar.ebnf import has_unicode_ranges, names_tokens, with_endings
 
 OUTPUT_PENALTIES = ("presence_penalty", "frequency_penalty")
 _PENALTIES = (*OUTPUT_PENALTIES, "repetition_penalty")
@@ -29,6 +29,7 @@ COUNTS_THE_PROMPT = {
 # The first releases whose default sampler is sure to have these. Earlier ones ignore them.
 _HAS_PENALTIES_AND_MIN_P, _HAS_SEEDS = "1.3.0rc24", "1.3.0rc25"
 _MAY_HAVE_PENALTIES = "1.3.0rc21"  # before it, only the C++ sampler has them
+_READS_UNICODE_RANGES = "1.2.1"  # the oldest that is known to pin an XGrammar from 0.1.30 on
 
 _TOKEN, _LENGTH = 40, 3  # a probe's prompt repeats an id that every vocabulary has
 _OVERWHELMING = 1000.0  # beyond any gap between logits. The engine has no range for penalties.
@@ -152,12 +153,12 @@ def narrowed(dialect: d.Dialect, features: Features, checkpoint: Checkpoint) -> 
     return dialect.changed(
         settings,
         allows_by="list" if features.logit_bias else "nothing",
-        grammar_text=partial(_without_token_rules, checkpoint),
+        grammar_text=partial(_without_token_rules, checkpoint, features.version),
     )
 
 
 def _without_token_rules(
-    checkpoint: Checkpoint, ebnf: str, ending_ids: frozenset[int]
+    checkpoint: Checkpoint, version: str | None, ebnf: str, ending_ids: frozenset[int]
 ) -> str | None:
     """Every release pins an XGrammar that has no `Token(...)`, so an ending is named by its text.
 
@@ -165,6 +166,8 @@ def _without_token_rules(
     """
     endings = ending_ids - {checkpoint.tokenizer.eos_token_id}  # it allows that one by itself
     if names_tokens(ebnf) or not endings <= checkpoint.special_token_ids:
+        return None
+    if has_unicode_ranges(ebnf) and not _is_from(version, _READS_UNICODE_RANGES):
         return None
 
     def as_text(rule: re.Match[str]) -> str:
