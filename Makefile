@@ -11,7 +11,7 @@ demo: .venv/.local-installed
 	@$(BIN)/python examples/show_completions.py build/demo.jsonl
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # The engines' environments are cached in $ENDSTOP_ENGINE_CACHE, or ~/.cache/endstop/engines.
 test-engines: $(READY)

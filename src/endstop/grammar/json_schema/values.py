@@ -104,7 +104,7 @@ class Values:
             is_object, symbols = isinstance(value, dict), list[str]()
             for name, each in value.items() if isinstance(value, dict) else enumerate(value):
                 symbols += rules.comma if symbols else ()
-                symbols += (quoted(name), *rules.colon) if is_object else ()
+                symbols += (quoted(str(name)), *rules.colon) if is_object else ()
                 symbols.append(rules.define(self._constant(each)))
             opening, closing = "{}" if is_object else "[]"
             content = rules.define([tuple(symbols)] if symbols else [])
