@@ -48,12 +48,17 @@ def _macro(count):
 
 
 _PROPERTIES = {f"field{number}": {"type": "string"} for number in range(2000)}
+# Any value passes each of these twice, so the first takes 2 ** 60 steps.
+_DOUBLING = {str(n): {"allOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(60)} | {"60": {}}
+_ENDLESS = {"not": {"$ref": "#/$defs/0"}, "$defs": _DOUBLING}
 # Those named "past ..." are refused, and the others run.
 AT_THE_LIMITS = {
     "an ambiguous regex": {"regex": CASES[0][1]},
     "an ambiguous pattern": {"json_schema": {"type": "string", "pattern": f"^{CASES[0][1]}$"}},
     "100,000 choices": {"choice": [f"no{number}" for number in range(100_000)]},
     "2,000 optional properties": {"json_schema": {"type": "object", "properties": _PROPERTIES}},
+    "past the time to convert": {"json_schema": _ENDLESS | {"const": 1}},
+    "at the time to validate": {"json_schema": _ENDLESS | {"type": "integer"}},
     "at the symbols": {"regex": "a?b" * (MAX_SYMBOLS // 3 - 10)},
     "past the symbols": {"regex": "a?b" * (MAX_SYMBOLS // 3 + 1)},
     "at the nesting": {"regex": "(a" * MAX_NESTING + ")?" * MAX_NESTING},

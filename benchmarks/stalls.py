@@ -22,7 +22,7 @@ from pathlib import Path
 
 import msgspec
 
-from benchmarks import scripted_server
+from benchmarks import grammars, scripted_server
 from endstop.contract import limits
 from endstop.server.large_bodies import BYTES_FOR_A_CONTAINER
 from endstop.server.repeats import MAX_REPEATED_TOKENS
@@ -103,6 +103,8 @@ def cases(context):
     for name, (make, limit) in limited.items():
         yield name, make(limit)
         yield f"{name}, one more", make(limit + 1)
+    for name, constraint in grammars.AT_THE_LIMITS.items():
+        yield f"grammar: {name}", complete(max_tokens=8, **constraint)
     yield "a body of text", complete(prompt="ab cd " * (full // 6))
     yield "a body of ids", complete(prompt=[1] * (full // 2))
     yield "a body of wrong ids", complete(prompt=[1.5] * (full // 4))
@@ -125,11 +127,12 @@ class Asked(msgspec.Struct):
     stream: bool = False
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    allowed_token_ids: list[int] | None = None
 
 
 class Engine(scripted_server.Connection):
-    """The scripted server with a long context and logprobs. It skips most of a large body, since
-    parsing that would make gaps of its own."""
+    """The scripted server with a long context, logprobs and allow-lists. It skips most of a large
+    body, since parsing that would make gaps of its own."""
 
     asked = None
 
@@ -150,6 +153,8 @@ class Engine(scripted_server.Connection):
         if status == 200 and (asked := self.asked):
             reply = json.loads(text)
             choice = reply["choices"][0]
+            if asked.allowed_token_ids:
+                choice["token_ids"] = asked.allowed_token_ids[-1:]
             if asked.logprobs is not None:
                 top = {f"token_id:{97 + rank}": -1.0 - rank for rank in range(asked.logprobs)}
                 rows = [top] * len(choice["token_ids"])

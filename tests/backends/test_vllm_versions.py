@@ -50,3 +50,12 @@ def test_a_route_that_ignores_stream_is_asked_once(served):
 )
 def test_versions(text, numbers):
     assert parse_version(text) == numbers
+
+
+@pytest.mark.parametrize("release", ["0.35.0"])
+@pytest.mark.parametrize(("regex", "is_sent"), [(r"(\w+\s?){1,200}", False), (r"[\w ]+", True)])
+def test_a_grammar_that_would_stall_the_engine_is_upheld_here(served, regex, is_sent):
+    fake, llm = served
+    [done] = llm.generate(script("two words"), regex=regex, max_tokens=9)
+    assert (done.text, done.grammar_complete, done.approximate) == ("two words", True, [])
+    assert ("structured_outputs" in fake.requests[-1]["sampling_params"]) == is_sent

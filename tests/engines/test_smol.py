@@ -17,23 +17,28 @@ SCHEMA = {
     "properties": {"city": {"type": "string", "maxLength": 9}},
     "required": ["city"],
 }
+GRAMMARS = [
+    Request("A city, as JSON: ", json_schema=SCHEMA),
+    Request("A link, as JSON: ", json_schema={"type": "string", "pattern": "^https://[a-z]{3}"}),
+    Request("Red, green", regex=r"(\w+\s?){1,200}"),  # too ambiguous to be sent
+]
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang", "llamacpp"])
 def test_greedy_equals_the_embedded_engine(engine, smol, eos_zero_folder, tmp_path):
     # Only SGLang's grammar depends on which file declares EOS.
     folder = eos_zero_folder if engine == "sglang" else smol_folder()
-    constrained = [NUMBER, Request("A city, as JSON: ", json_schema=SCHEMA)]
     with serve(engine, folder, log=tmp_path / "log") as url, LLM(folder, engine, url) as llm:
         theirs = llm.generate(PROMPTS, logprobs=0, **SETTINGS)
-        number, city = llm.generate(constrained, **SETTINGS)
+        number, *constrained = llm.generate([NUMBER, *GRAMMARS], **SETTINGS)
         if engine == "sglang":
             assert raw_sglang_ending(url, number.prompt_token_ids) == "length"
     for ours, other in zip(smol.generate(PROMPTS, logprobs=0, **SETTINGS), theirs, strict=True):
         assert other.token_ids == ours.token_ids
         assert other.logprobs == pytest.approx(ours.logprobs, abs=1e-3)
     assert (number.text, number.token_ids[-1], number.finish_reason) == ("12345", 2, "stop")
-    assert city.token_ids == smol.generate(constrained[1], **SETTINGS)[0].token_ids
+    for ours, other in zip(smol.generate(GRAMMARS, **SETTINGS), constrained, strict=True):
+        assert (other.token_ids, other.approximate) == (ours.token_ids, [])
 
 
 def raw_sglang_ending(url, prompt):

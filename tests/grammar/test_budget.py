@@ -27,7 +27,6 @@ AMBIGUOUS = [
     ("regex", r"(.*\n){1,50}"),
     ("regex", r"([a-z]+,?\s*)+"),
     ("regex", r"((\w*\s?){1,1000000}\.?)*"),
-    ("json_schema", json.dumps({"type": "string", "pattern": f"^{WORDS}$"})),
     ("grammar", "root ::= (word [ ]?){1,200}\nword ::= [a-z] word | [a-z]"),
     ("grammar", 'root ::= word | word " "? root\nword ::= [a-z]+'),
 ]
@@ -51,13 +50,18 @@ def sample_after(output):
 def test_an_ambiguous_repeat_has_a_steady_cost_and_is_kept_from_engines(setting, source):
     grammar = COMPILER.compile(setting, source)
     matcher, costs = grammar.matcher(), []
-    assert setting != "json_schema" or matcher.accept_token(ord('"'))
     for token in b"some words " * 40:
         matcher.mask()
         costs.append(matcher.work)
         assert matcher.accept_token(token)
     assert max(costs[200:]) <= max(costs[:20]) < 5000
     assert not grammar.travels
+
+
+def test_an_ambiguous_pattern_too_long_to_be_made_deterministic_is_kept_from_engines():
+    grammar = COMPILER.compile("json_schema", json.dumps({"pattern": r"^(\w+\s?){1,50000}$"}))
+    assert not grammar.travels
+    assert grammar.is_satisfied_by(json.dumps("some words " * 40).encode(), 0)
 
 
 @pytest.mark.parametrize(
@@ -68,6 +72,7 @@ def test_an_ambiguous_repeat_has_a_steady_cost_and_is_kept_from_engines(setting,
         ("regex", r"([^\n]*\n){1,50}.*"),
         ("grammar", 'root ::= root [+*] term | term\nterm ::= [0-9]+ | "(" root ")"'),
         ("json_schema", '{"type": "object"}'),
+        ("json_schema", json.dumps({"pattern": f"^{WORDS}$"})),  # it is made deterministic
         ("json_schema", '{"type": "array", "maxItems": 99, "items": {"type": "number"}}'),
         ("json_schema", '{"type": "string", "maxLength": 5000}'),
     ],

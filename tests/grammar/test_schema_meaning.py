@@ -1,11 +1,13 @@
 import json
 import re
+import threading
 from typing import Annotated, Literal
 
 import pydantic
 import pytest
 
 from endstop import LLM, ApproximateWarning
+from endstop.backends import driver
 from endstop.grammar import json_schema
 from endstop.grammar.json_schema import JsonSchema
 from tests.grammar.schema_walks import Walker
@@ -251,3 +253,24 @@ def test_a_completion_that_breaks_an_unenforced_keyword_is_not_complete(byte_che
             [repeated] = llm.generate("x", json_schema=pair | {"uniqueItems": True})
     assert json.loads(allowed.text) == json.loads(repeated.text) == [1, 1]
     assert (allowed.grammar_complete, repeated.grammar_complete) == (True, False)
+
+
+def test_slow_judging_holds_up_neither_another_request_nor_an_abort(byte_checkpoint, monkeypatch):
+    is_judging, may_end, real = threading.Event(), threading.Event(), JsonSchema.validates
+
+    def slow_for_ones(schema, text):
+        if text == b"1":
+            is_judging.set()
+            assert may_end.wait(60)
+        return real(schema, text)
+
+    monkeypatch.setattr(JsonSchema, "validates", slow_for_ones)
+    monkeypatch.setattr(driver, "_JUDGING_SECONDS_AFTER_ABORT", 0.1)
+    with LLM(byte_checkpoint) as llm:
+        slow = llm.submit("x", json_schema={"const": 1}, n=8)  # more than there are threads
+        assert is_judging.wait(60)
+        assert llm.generate("x", json_schema={"const": 2})[0].grammar_complete
+        llm.abort()
+        ends = {(each.text, each.finish_reason, each.grammar_complete) for each in slow.result()}
+        may_end.set()
+    assert ends == {("1", "stop", False)}

@@ -4,6 +4,7 @@ import asyncio
 import warnings
 from collections.abc import Callable
 from contextlib import aclosing
+from typing import TYPE_CHECKING
 
 from endstop.backends.completion_builder import CompletionBuilder
 from endstop.backends.continuation import continuation
@@ -14,7 +15,11 @@ from endstop.contract.support import Support, Verdict
 from endstop.contract.vocabulary import Vocabulary
 from endstop.grammar.cache import GrammarCache
 
+if TYPE_CHECKING:
+    from endstop.grammar.compiled import Grammar
+
 DeltaSink = Callable[[Delta], None]
+_JUDGING_SECONDS_AFTER_ABORT = 5.0  # or each of `n` might use up a validation's budget in turn
 
 
 class Driver:
@@ -42,16 +47,7 @@ class Driver:
             if not is_aborted():
                 raise
         last = builder.end()
-        is_complete = False
-        if grammar:
-            judging = asyncio.ensure_future(grammar.judge(*builder.content()))
-            try:
-                is_complete = await asyncio.shield(judging)
-            except asyncio.CancelledError:
-                if not is_aborted():
-                    judging.cancel()
-                    raise
-                is_complete = await judging  # the sample had ended before the abort
+        is_complete = await _judge(grammar, builder, is_aborted) if grammar else False
         last.completion = builder.completion(is_complete)
         if sink:
             sink(last)
@@ -89,3 +85,21 @@ class Driver:
             self._warned.add(verdict)
             warnings.warn(f"{message} {way_out}.", ApproximateWarning, stacklevel=2)
         builder.note_approximate(verdict)
+
+
+async def _judge(
+    grammar: "Grammar", builder: CompletionBuilder, is_aborted: Callable[[], bool]
+) -> bool:
+    """Whether the output is known to satisfy the grammar. An abort meanwhile loses no tokens."""
+    judging = asyncio.ensure_future(grammar.judge(*builder.content()))
+    try:
+        while True:
+            try:
+                seconds = _JUDGING_SECONDS_AFTER_ABORT if is_aborted() else None
+                await asyncio.wait([judging], timeout=seconds)
+                return judging.done() and judging.result()
+            except asyncio.CancelledError:
+                if not is_aborted():
+                    raise
+    finally:
+        judging.cancel()
