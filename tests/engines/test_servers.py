@@ -197,26 +197,8 @@ def test_check_finds_the_known_differences_and_harms_no_server(server, endstop, 
     assert server.llm.generate(script("hi"), max_tokens=2)[0].text == "hi"
 
 
-def test_update_weights_from_a_folder(server, probe_folder):
-    if server.backend in ("vllm", "sglang"):
-        check_weight_updates(server.llm, probe_folder)
-        check_failed_update(server.llm, probe_folder)
-    else:
-        with pytest.raises(ValueError, match="refuses these weights"):
-            server.llm.update_weights(probe_folder)
-
-
-def test_a_paused_engine_is_waited_for(server):
-    if server.name not in ("vllm", "vllm-tokens-only"):
-        pytest.skip("the others hold a request while they are paused")
-
-    def post(route):
-        return lambda: urllib.request.urlopen(server.url + route, b"").close()
-
-    check_pause(server.llm, post("/pause"), post("/resume"))
-
-
 def test_a_replica_killed_in_mid_stream_costs_nothing(server, probe_folder, tmp_path):
+    """Before any update, after which a fresh replica would be left out for its weights."""
     if server.name != "vllm":
         pytest.skip("one engine is enough for this")
     requests = [
@@ -241,6 +223,25 @@ def test_a_replica_killed_in_mid_stream_costs_nothing(server, probe_folder, tmp_
         got = done[expected.request_index]
         assert (got.token_ids, got.text) == (expected.token_ids, expected.text)
         assert got.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
+
+
+def test_update_weights_from_a_folder(server, probe_folder):
+    if server.backend in ("vllm", "sglang"):
+        check_weight_updates(server.llm, probe_folder)
+        check_failed_update(server.llm, probe_folder)
+    else:
+        with pytest.raises(ValueError, match="refuses these weights"):
+            server.llm.update_weights(probe_folder)
+
+
+def test_a_paused_engine_is_waited_for(server):
+    if server.name not in ("vllm", "vllm-tokens-only"):
+        pytest.skip("the others hold a request while they are paused")
+
+    def post(route):
+        return lambda: urllib.request.urlopen(server.url + route, b"").close()
+
+    check_pause(server.llm, post("/pause"), post("/resume"))
 
 
 def test_an_engine_with_half_of_its_weights_serves_nothing(server, probe_folder, tmp_path):

@@ -10,9 +10,10 @@ _IGNORED = {
     "a seed replays its sample",
 }
 _NEVER = {"tempered logprobs", "prompt logprobs"}
-_NOT_OVER_HTTP = {"processed logprobs", "top logprobs"}
+_UNLIKELY = "top logprobs beside an unlikely token"
+_NOT_OVER_HTTP = {"processed logprobs", "top logprobs", _UNLIKELY}
 IN_PROCESS = {
-    "1.2.1": {*_IGNORED, *_NEVER, "raw logprobs", "processed logprobs"},
+    "1.2.1": {*_IGNORED, *_NEVER, "raw logprobs", "processed logprobs", _UNLIKELY},
     "1.3.0rc14": {*_IGNORED, *_NEVER},
 }
 OVER_HTTP = {

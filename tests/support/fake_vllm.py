@@ -40,6 +40,7 @@ class FakeVllm:
         self.running = self.most_running = self.tokens = 0
         self.pause = self.load_seconds = 0
         self.loads, self.key = [], None
+        self.doomed = None  # a connection that had an unhandled error, which uvicorn then closes
         self.first_version, self.tells_boot = None, True
         self.reset()
 
@@ -67,6 +68,9 @@ class FakeVllm:
 
     async def control(self, request):
         """The routes of a weight update."""
+        if request.transport is self.doomed:
+            request.transport.close()
+            raise web.HTTPServiceUnavailable
         if self.is_old and "weight_" in request.path:
             raise web.HTTPNotFound
         if request.path in ("/pause", "/resume"):
@@ -77,6 +81,7 @@ class FakeVllm:
             self.loads.append(folder)
             self.step = None if folder.startswith("bad") else int(re.sub(r"\D", "", folder) or 0)
             if self.step is None:
+                self.doomed = request.transport
                 return web.json_response({"error": {"message": "no such tensor"}}, status=500)
         if request.path == "/update_weight_version":
             self.version = (await request.json())["new_version"]

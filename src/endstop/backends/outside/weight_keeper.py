@@ -1,6 +1,7 @@
 """`WeightKeeper`: loads an outside engine's weights, and knows which of them make each token."""
 
 import asyncio
+from contextlib import suppress
 
 from endstop.backends.expected import FIRST_VERSION, Expected, HeldWeights, Restart, Update
 from endstop.backends.outside.connection import Connection
@@ -102,8 +103,9 @@ class WeightKeeper:
         if folder is None:
             return False
         version = held.update.version if held.update else FIRST_VERSION
-        try:
-            await self._connection.load_weights(folder, version)
-        except EngineError:
-            return False
-        return True
+        # Twice, since uvicorn closes the connection of the failed load just after its answer.
+        for _ in range(2):
+            with suppress(EngineError):
+                await self._connection.load_weights(folder, version)
+                return True
+        return False
