@@ -10,11 +10,12 @@ import xgrammar
 from endstop import LLM
 
 BYTES = xgrammar.TokenizerInfo([bytes([byte]) for byte in range(256)] + [b"<>"], stop_token_ids=256)
+COMPILER = xgrammar.GrammarCompiler(BYTES, max_threads=1)  # one for all grammars, as in an engine
 
 
 def matched(ebnf, texts):
     """As an engine decides it: by the mask before each token, and before the stop."""
-    compiled = xgrammar.GrammarCompiler(BYTES, max_threads=1).compile_grammar(ebnf)
+    compiled = COMPILER.compile_grammar(ebnf)
     mask = xgrammar.allocate_token_bitmask(1, 257)
 
     def takes(matcher, token):
@@ -27,6 +28,16 @@ def matched(ebnf, texts):
         return all(takes(matcher, token) for token in [*text.encode(), 256])
 
     return list(filter(is_matched, texts))
+
+
+def first_tokens(ebnf):
+    mask = xgrammar.allocate_token_bitmask(1, 257)
+    try:
+        xgrammar.GrammarMatcher(COMPILER.compile_grammar(ebnf)).fill_next_token_bitmask(mask)
+    except RuntimeError:
+        return None
+    bits = np.unpackbits(mask.numpy().view(np.uint8), bitorder="little")
+    return np.flatnonzero(bits[:256]).tolist()
 
 
 def generated(llm, settings):
@@ -42,6 +53,7 @@ if __name__ == "__main__":
         found = {
             "file": xgrammar.__file__,
             "matched": [matched(ebnf, texts) for ebnf, texts in job["grammars"]],
+            "first tokens": list(map(first_tokens, job["token rules"])),
             "generated": [generated(llm, settings) for settings in job["requests"]],
         }
     print(json.dumps(found))

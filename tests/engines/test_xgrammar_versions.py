@@ -10,7 +10,7 @@ import jsonschema
 import pytest
 
 from endstop.grammar.compiled import Compiler
-from endstop.grammar.ebnf import has_unicode_ranges
+from endstop.grammar.ebnf import has_unicode_ranges, one_token_of, with_endings
 from testbed.install import install
 from tests.engines import older_xgrammar
 from tests.grammar.random_grammars import TEXTS, random_grammar
@@ -70,7 +70,7 @@ CASES = [
             [unit * count for count in (0, 1, 15, 16, 17, 129, 130, 131)],
         )
         for body, unit in [("a", "a"), ("(ab?)", "ab"), ("(a|ab)", "a")]
-        for bounds in ("{0}", "{16}", "{16,}", "{0,130}", "{17,130}", "{130,}")
+        for bounds in ("{0}", "{16}", "{16,}", "{0,130}", "{0,129}", "{17,130}", "{130,}", "{131,}")
     ],
 ]
 REQUESTS = [
@@ -83,6 +83,10 @@ REQUESTS = [
 A_SCHEMA = {"json_schema": {"type": "array", "items": {"enum": [1]}, "maxItems": 1}, "seed": 0}
 A_SCHEMA["logit_bias"] = dict.fromkeys(b" \n\r\t", -100)
 A_MACRO = {"grammar": 'root ::= TagDispatch(("a", x))\nx ::= "b"', "seed": 0}
+# Each is like the one before it, but for its ids.
+TOKEN_RULES = {one_token_of([token], False): [token] for token in (1, 2)}
+TOKEN_RULES |= {one_token_of(range(3, 256 - k), True, True): [0, 1, 2, *[255] * k] for k in (0, 1)}
+TOKEN_RULES |= {with_endings('root ::= "a"?\n', [token]): [token, 97] for token in (1, 2)}
 
 
 @pytest.fixture(scope="module")
@@ -102,9 +106,8 @@ def expected(byte_checkpoint):
 def found(request, expected, tiny_folder, tmp_path_factory):
     job = tmp_path_factory.mktemp("xgrammar") / "job.json"
     requests, grammars = [*REQUESTS, A_SCHEMA, A_MACRO], [each[:2] for each in expected]
-    job.write_text(
-        json.dumps({"model": str(tiny_folder), "grammars": grammars, "requests": requests})
-    )
+    inputs = {"grammars": grammars, "requests": requests, "token rules": list(TOKEN_RULES)}
+    job.write_text(json.dumps({"model": str(tiny_folder), **inputs}))
     home = install(f"xgrammar-{request.param}")
     path = os.pathsep.join(filter(None, [str(home), os.environ.get("PYTHONPATH")]))
     command = [sys.executable, older_xgrammar.__file__, job]
@@ -128,6 +131,11 @@ def test_an_older_xgrammar_reads_our_ebnf_as_we_do(expected, found):
     misread = [ebnf for (ebnf, _, ours), theirs in pairs if ours != theirs]
     with_ranges = [ebnf for ebnf, _, _ in expected if has_unicode_ranges(ebnf)]
     assert misread == (with_ranges if found["version"] == "0.1.27" else [])
+
+
+def test_our_token_rules_are_refused_or_keep_their_own_ids(found):
+    is_old = found["version"].startswith("0.1.")
+    assert found["first tokens"] == [None if is_old else ids for ids in TOKEN_RULES.values()]
 
 
 def test_endstop_gives_the_same_tokens_on_an_older_xgrammar(found, tiny):

@@ -1,7 +1,8 @@
 """Writing EBNF for engines that compile grammars themselves."""
 
+import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import count
 
 from endstop.grammar import rules as r
@@ -112,15 +113,35 @@ def has_repeats_over(ebnf: str, rounds: int) -> bool:
 
 def one_token_of(token_ids: Iterable[int], or_nothing: bool, exclude: bool = False) -> str:
     """A grammar for one of these tokens, or one of the others. Nothing lets the engine end."""
-    listed = _token_macro(token_ids, exclude)
+    listed = _last_token(token_ids, exclude)
     return f'root ::= "" | {listed}' if or_nothing else f"root ::= {listed}"
 
 
-def with_endings(ebnf: str, ending_ids: Iterable[int]) -> str:
+def with_endings(ebnf: str, ending_ids: Collection[int]) -> str:
     """Let a satisfied grammar take these ids, for an engine whose grammars know only its EOS."""
-    endings = "".join(f" | Token({token})" for token in sorted(ending_ids))
+    return followed_by(ebnf, [_last_token(sorted(ending_ids), False)] if ending_ids else [])
+
+
+def text_with_endings(ebnf: str, ending_ids: Collection[int]) -> str | None:
+    """The same, for an engine that may lack or mistake the tokens that a user's grammar names."""
+    return None if names_tokens(ebnf) else with_endings(ebnf, ending_ids)
+
+
+def followed_by(ebnf: str, endings: Iterable[str]) -> str:
+    """The grammar, and then one of these or nothing."""
+    options = " | ".join(['""', *endings])
     # `portable_ebnf` puts root first, and never refers to it.
-    return f'root ::= {_INNER_ROOT} (""{endings})\n{_INNER_ROOT}{ebnf.removeprefix("root")}'
+    return f"root ::= {_INNER_ROOT} ({options})\n{_INNER_ROOT}{ebnf.removeprefix('root')}"
+
+
+def _last_token(token_ids: Iterable[int], excluded: bool) -> str:
+    """A token that ends the request, so the text after it is never reached.
+
+    XGrammar 0.2.0 and 0.2.3 share masks between rules that differ only in their token ids, even
+    across grammars. That text tells the rules apart.
+    """
+    macro = _token_macro(token_ids, excluded)
+    return f'{macro} ("" | "{hashlib.sha256(macro.encode()).hexdigest()[:12]}")'
 
 
 def as_gbnf(ebnf: str, ending_ids: Iterable[int]) -> str:

@@ -10,7 +10,7 @@ from endstop.backends.outside.adapter import Adapter, Fields, RawApi
 from endstop.backends.outside.connection import with_extra
 from endstop.backends.outside.server_connection import Reading, ServerConnection
 from endstop.contract.support import Support
-from endstop.grammar.ebnf import with_endings
+from endstop.grammar.ebnf import text_with_endings
 
 DIALECT = d.Dialect(
     settings={
@@ -41,7 +41,7 @@ DIALECT = d.Dialect(
     needs_seed=True,  # a deterministic SGLang worker gives every unseeded request the same one
     max_stop_ids=32,
     ignore_eos_drops_stops=True,
-    grammar_text=with_endings,
+    grammar_text=text_with_endings,
     allows_by="grammar",
     # Raw logprobs come after the edits on SGLang and TensorRT-LLM workers.
     logprob_stages=d.MODE_STAGES | {"raw": d.RAW_AFTER_EDITS},

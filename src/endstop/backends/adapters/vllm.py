@@ -25,7 +25,7 @@ from endstop.contract.errors import (
 from endstop.contract.limits import MAX_LOGPROBS
 from endstop.contract.sample import Chunk
 from endstop.contract.support import Support, Verdict
-from endstop.grammar.ebnf import names_tokens, with_endings
+from endstop.grammar.ebnf import names_tokens, text_with_endings
 
 MIN_P_WITH_TOP_P = d.Quirk(
     "min_p",
@@ -120,9 +120,7 @@ def _dialect_for(version: tuple[int, ...]) -> d.Dialect:
     """Before 0.32, a grammar ends only on the tokenizer's EOS. An unknown version may be one."""
     if version >= _GRAMMARS_KNOW_STOP_IDS_FROM:
         return DIALECT
-    return DIALECT.changed(
-        grammar_text=lambda ebnf, ends: None if names_tokens(ebnf) else with_endings(ebnf, ends)
-    )
+    return DIALECT.changed(grammar_text=text_with_endings)
 
 
 class Server(ServerConnection):

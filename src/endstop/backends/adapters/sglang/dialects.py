@@ -6,7 +6,7 @@ from endstop.backends.outside import dialect as d
 from endstop.backends.outside.setting_probes import MIN_P_KILLS
 from endstop.backends.outside.versions import parse_version
 from endstop.contract.support import Support
-from endstop.grammar.ebnf import with_endings
+from endstop.grammar.ebnf import text_with_endings, with_endings
 
 TOP_K_WITH_TOP_P = d.Quirk(
     "top_p",
@@ -84,7 +84,10 @@ def dialect_for(flags: dict[str, Any], routed: bool = False) -> d.Dialect:
 
 
 _UNKNOWN_VERSION = DIALECT.changed(
-    {"cache_salt": NO_SALT}, untested=frozenset({"seed", "min_p", "grammar"}), needs_seed=True
+    {"cache_salt": NO_SALT},
+    untested=frozenset({"seed", "min_p", "grammar"}),
+    needs_seed=True,
+    grammar_text=text_with_endings,
 )
 _LOSSY_DRAFTS = d.Quirk(
     "temperature",
@@ -110,6 +113,8 @@ def _by_version(version: tuple[int, ...], flags: dict[str, Any]) -> d.Dialect:
         dialect = dialect.changed({"seed": ignored})
     if deterministic and is_old:
         dialect = dialect.changed({"min_p": MIN_P_KILLS})
+    if is_old:
+        dialect = dialect.changed(grammar_text=text_with_endings)
     if version < (0, 5, 18):
         dialect = dialect.changed({"cache_salt": NO_SALT})
     if version < (0, 5, 12) or flags.get("grammar_backend") not in (None, "xgrammar"):

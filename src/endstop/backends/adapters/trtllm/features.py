@@ -18,7 +18,7 @@ from endstop.contract.errors import EngineError
 from endstop.contract.limits import MAX_LOGIT_BIAS
 from endstop.contract.model_input import ModelInput
 from endstop.contract.params import SamplingParams
-from endstop.grammar.ebnf import has_unicode_ranges, names_tokens, with_endings
+from endstop.grammar.ebnf import followed_by, has_unicode_ranges, names_tokens
 
 OUTPUT_PENALTIES = ("presence_penalty", "frequency_penalty")
 _PENALTIES = (*OUTPUT_PENALTIES, "repetition_penalty")
@@ -169,12 +169,8 @@ def _without_token_rules(
         return None
     if has_unicode_ranges(ebnf) and not _is_from(version, _READS_UNICODE_RANGES):
         return None
-
-    def as_text(rule: re.Match[str]) -> str:
-        return json.dumps(checkpoint.token_bytes[int(rule[1])].decode(), ensure_ascii=False)
-
-    root, rules = with_endings(ebnf, endings).split("\n", 1)
-    return re.sub(r"Token\((\d+)\)", as_text, root) + "\n" + rules
+    texts = (checkpoint.token_bytes[token].decode() for token in sorted(endings))
+    return followed_by(ebnf, (json.dumps(text, ensure_ascii=False) for text in texts))
 
 
 async def _ask(connection: Connection, **settings: Any) -> list[int]:
