@@ -8,6 +8,7 @@ import pytest
 
 from endstop import LLM, RefusedError, Request, SamplingParams
 from endstop.backends.adapters.sglang import wire
+from endstop.backends.outside import probing
 from endstop.backends.outside.dialect import Leg
 from endstop.backends.outside.server_connection import Reading
 from endstop.contract.model_input import ModelInput
@@ -74,6 +75,17 @@ def test_what_a_router_drops_is_declared_or_refused(connect, route):
     ]
     assert found == ([[], [], []] if route == "direct" else ["refused", ["cache_salt"], ["extra"]])
     assert "A" not in llm.generate([1], max_tokens=9, bad_words=["A"], seed=1)[0].text
+
+
+def test_a_restart_while_a_sample_waits_for_a_probe_does_not_hide_a_dropped_bias(
+    connect, monkeypatch
+):
+    async def mode_across_a_restart(connection):
+        await connection.start()
+
+    monkeypatch.setattr(probing, "mode", mode_across_a_restart)
+    _, llm = connect("router", {})
+    assert outcome(llm, logit_bias={66: 5}, logprobs=0) == "refused"
 
 
 def test_a_router_refuses_updates_and_its_workers_never_see_the_key(connect):

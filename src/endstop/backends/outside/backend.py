@@ -136,11 +136,11 @@ class OutsideBackend(LeasingBackend):
             await self._await_proof()
             self._leases += 1
             try:
-                await self._probe_settings(job)
                 is_long = len(job.sample.prompt_token_ids) >= _SHORTEST_SHARED_PREFILL
                 if is_long and connection.dialect.prefills_each_request:
                     await self._share_prefill(job.sample.model_input)
                 mode = None if job.sample.params.logprobs is None else await self._mode(job)
+                await self._probe_settings(job)  # last, since a restart meanwhile undoes it
                 yield OutsideLease(self, job, connection, self.weights, mode)
             except EngineError as error:
                 self._note_failure(error)
