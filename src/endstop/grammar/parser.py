@@ -79,8 +79,8 @@ class Parser:
             node = self._nodes[number]
             if progress and isinstance(node, Call) and progress >= node.low:
                 # With the minimum met, a lower count can do all that a higher one can.
-                lowest: int = fewest.get((number, parent), progress)
-                fewest[number, parent] = min(progress, lowest)
+                if progress <= fewest.setdefault((number, parent), progress):
+                    fewest[number, parent] = progress
             else:
                 parents[number, progress].add(parent)
         for (number, parent), progress in fewest.items():
