@@ -51,7 +51,7 @@ _PROPERTIES = {f"field{number}": {"type": "string"} for number in range(2000)}
 # Any value passes each of these twice, so the first takes 2 ** 60 steps.
 _DOUBLING = {str(n): {"allOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(60)} | {"60": {}}
 _ENDLESS = {"not": {"$ref": "#/$defs/0"}, "$defs": _DOUBLING}
-# Those named "past ..." are refused, and the others run.
+# The embedded engine refuses those named "past ...", and runs the others.
 AT_THE_LIMITS = {
     "an ambiguous regex": {"regex": CASES[0][1]},
     "an ambiguous pattern": {"json_schema": {"type": "string", "pattern": f"^{CASES[0][1]}$"}},

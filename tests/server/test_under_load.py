@@ -130,3 +130,13 @@ def test_sigterm_lets_requests_finish_and_tells_those_that_it_cuts(fake, probe_f
         assert (whole.result(), statuses(half_sent)) == ((503, last), [503])
         assert process.wait(30) == 0
     assert "Traceback" not in (tmp_path / "log").read_text()
+
+
+def test_the_embedded_engine_ends_on_sigterm_without_a_word(tiny_folder, tmp_path):
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    command = [sys.executable, "-m", "endstop", "serve", tiny_folder, f"--port={port}"]
+    with (tmp_path / "log").open("w") as log, running(command, output=log) as process:
+        wait_for(f"{url}/health", process, 120)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(30) == 0
+    assert (tmp_path / "log").read_text().splitlines() == [f"Serving {tiny_folder} at {url}"]

@@ -6,6 +6,7 @@ import gc
 import signal
 import socket
 import sys
+from collections.abc import Iterator
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -87,12 +88,12 @@ def serve(
             context = llm.backend.context_length if llm else checkpoint.usable_context(limit)
             app = create_app(Renderer(checkpoint, context, policy), llm, name, limits)
             server = HttpServer(app, receive_seconds, drain_seconds)
-            gc.freeze()  # or each full collection walks all of torch and the vocabulary
             listener.listen(server.config.backlog)
             terminal.report(f"Serving {name} at http://{host}:{listener.getsockname()[1]}")
             # uvicorn raises the signal again once it has drained, and the LLM is yet to close.
             signal.signal(signal.SIGTERM, lambda *_: None)
-            await server.serve([listener])
+            with _short_collections():
+                await server.serve([listener])
 
     raise_open_file_limit()
     sys.setswitchinterval(_GIL_SWITCH_SECONDS)
@@ -102,6 +103,15 @@ def serve(
         from asyncio import new_event_loop  # type: ignore[assignment]
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         runner.run(run())
+
+
+@contextlib.contextmanager
+def _short_collections() -> Iterator[None]:
+    gc.freeze()  # or each full collection walks all of torch and the vocabulary
+    try:
+        yield
+    finally:
+        gc.unfreeze()  # or Triton reports its objects as leaks at exit
 
 
 def _bind(host: str, port: int) -> socket.socket:
