@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import json
 import re
 import threading
@@ -144,6 +145,36 @@ def test_large_grammars_leave_room_to_compile_a_small_one(byte_checkpoint, monke
         return done == {tasks[-1]}
 
     assert asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("bound", ["GRAMMARS", "BYTES", "ITEMS"])
+def test_the_cache_drops_the_least_recently_used(byte_checkpoint, monkeypatch, bound):
+    async def scenario():
+        cache = GrammarCache(byte_checkpoint)
+
+        async def used(letter):
+            grammar = await cache.get(SamplingParams(regex=f"{letter}{{50}}"))
+            assert grammar.is_satisfied_by(letter.encode() * 50, 0)
+            return grammar
+
+        a, b = await used("a"), await used("b")
+        most = {"GRAMMARS": 2, "BYTES": a.size_bytes * 1.5, "ITEMS": a.item_count() * 1.5}[bound]
+        monkeypatch.setattr(f"endstop.grammar.cache._MAX_CACHED_{bound}", most)
+        await used("a")
+        await used("c")
+        return await used("a") is a, await used("b") is b
+
+    assert asyncio.run(scenario()) == (True, False)
+
+
+def test_a_compiled_grammar_gives_the_garbage_collector_little_to_walk(byte_checkpoint):
+    compiler = Compiler(byte_checkpoint)
+    gc.collect()
+    before = len(gc.get_objects())
+    grammar = compiler.compile("regex", "a?b" * 5000)
+    gc.collect()
+    assert len(gc.get_objects()) - before < 500
+    assert grammar.is_satisfied_by(b"b" * 5000, 0)
 
 
 def test_a_slow_compile_runs_once_and_stalls_no_one(byte_checkpoint, monkeypatch):

@@ -23,6 +23,8 @@ from endstop.files.descriptors import raise_open_file_limit
 # The embedded engine gives up the GIL at each of a step's thousand torch calls. Beside a busy
 # thread it waits this long each time, which at Python's default of 5 ms would stop every stream.
 _GIL_SWITCH_SECONDS = 1e-4
+# A full collection holds the GIL. At Python's 10, one large body sets off several in a row.
+_COLLECTIONS_FOR_A_FULL_ONE = 100
 
 
 class RequestParams(StrEnum):
@@ -107,11 +109,14 @@ def serve(
 
 @contextlib.contextmanager
 def _short_collections() -> Iterator[None]:
+    young, middle, full = gc.get_threshold()
+    gc.set_threshold(young, middle, _COLLECTIONS_FOR_A_FULL_ONE)
     gc.freeze()  # or each full collection walks all of torch and the vocabulary
     try:
         yield
     finally:
         gc.unfreeze()  # or Triton reports its objects as leaks at exit
+        gc.set_threshold(young, middle, full)
 
 
 def _bind(host: str, port: int) -> socket.socket:

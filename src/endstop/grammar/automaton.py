@@ -41,8 +41,12 @@ class Automaton:
         self._row_states = [self._parser.start]  # the dead state's row is never looked up
 
     @property
+    def item_count(self) -> int:
+        return self._parser.size
+
+    @property
     def size_bytes(self) -> int:
-        items = self._parser.size + len(self._network.nodes)
+        items = self.item_count + len(self._network.nodes)
         states = len(self._moves) + len(self._strides)
         masks = len(self._masks) * len(self._trie.spellings) // 8
         return items * _BYTES_PER_ITEM + states * _BYTES_PER_STATE + masks + self._table.nbytes

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 _MAX_CACHED_GRAMMARS = 1024
 _MAX_CACHED_BYTES = 512 << 20
+# A full garbage collection holds the GIL for about a microsecond for each of the parsers' items.
+_MAX_CACHED_ITEMS = 200_000
 _MAX_COMPILES_AT_ONCE = 16
 # Large sources take seconds. They queue apart, so that they never keep a small one waiting.
 _LARGE_SOURCE, _MAX_LARGE_COMPILES_AT_ONCE = 32 << 10, 2
@@ -73,12 +75,15 @@ class GrammarCache:
             return self._compiler
 
     def _evict(self) -> None:
-        size = sum(map(_size_bytes, self._entries.values()))
-        while self._entries and (
-            len(self._entries) >= _MAX_CACHED_GRAMMARS or size > _MAX_CACHED_BYTES
-        ):
-            size -= _size_bytes(self._entries.popitem(last=False)[1])
-
-
-def _size_bytes(future: "Future[Grammar]") -> int:
-    return future.result().size_bytes if future.done() and not future.exception() else 0
+        """Keep the most recently used grammars that fit, and room for one more."""
+        size = items = 0
+        for count, (key, future) in enumerate(reversed(list(self._entries.items())), 1):
+            if future.done() and not future.exception():
+                size += future.result().size_bytes
+                items += future.result().item_count()
+            if (
+                count >= _MAX_CACHED_GRAMMARS
+                or size > _MAX_CACHED_BYTES
+                or items > _MAX_CACHED_ITEMS
+            ):
+                del self._entries[key]

@@ -83,10 +83,12 @@ class Grammar:
         self._judging = WeakValueDictionary()
         self.matcher: Callable[[], Matcher]
         self._size: Callable[[], int]
+        self.item_count: Callable[[], int] = lambda: 0  # of the parser's states so far
         if not has_macros:
             automaton = Automaton(Network(rules, budget), trie)
             self.matcher = lambda: AutomatonMatcher(automaton)
             self._size = lambda: automaton.size_bytes
+            self.item_count = lambda: automaton.item_count
         elif is_a_strain:
             raise ValueError(
                 "it is too large or too ambiguous for XGrammar, which alone runs its macros. "

@@ -1,7 +1,8 @@
 """Rules as a network of numbered nodes over bytes, which is what the parser steps through."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from endstop.grammar import rules as r
 from endstop.grammar.budget import CompileBudget
@@ -9,33 +10,32 @@ from endstop.grammar.budget import CompileBudget
 END = 0  # the node at which every rule returns to its caller
 
 
-@dataclass(slots=True)
-class Fork:
-    ways: list[int]
+class _Node(Struct, gc=False):
+    """Nodes hold numbers and tuples, so a full garbage collection has nothing here to walk."""
 
 
-@dataclass(slots=True)
-class Byte:
+class Fork(_Node):
+    ways: tuple[int, ...]
+
+
+class Byte(_Node):
     allowed: int  # a bit for each value
     then: int
 
 
-@dataclass(slots=True)
-class Words:
+class Words(_Node):
     """One of some literals. They are sorted, so those that share a prefix are one parse."""
 
-    words: list[bytes]
+    words: tuple[bytes, ...]
     then: int
 
 
-@dataclass(slots=True)
-class Token:
+class Token(_Node):
     ids: frozenset[int]
     then: int
 
 
-@dataclass(slots=True)
-class Call:
+class Call(_Node):
     """From `low` to `high` matches of the rule that starts at `rule`. It is never unrolled."""
 
     rule: int
@@ -51,13 +51,12 @@ class Network:
     """Its size is linear in the grammar's text, whatever the repeats count up to."""
 
     def __init__(self, rules: r.Rules, budget: CompileBudget) -> None:
-        self.nodes: list[Node] = [Fork([])]
+        self.nodes: list[Node] = [Fork(())]
         self._budget = budget
-        self._rules = rules
-        self._starts = {name: self._add(Fork([])) for name in rules}
+        self._starts = {name: self._add(Fork(())) for name in rules}
         self._tails: dict[tuple[int, int], int] = {}
         for name, body in rules.items():
-            self.nodes[self._starts[name]] = Fork([self._build(body, END)])
+            self.nodes[self._starts[name]] = Fork((self._build(body, END),))
         self.root = self._starts["root"]
         self.may_be_empty = self._nodes_that_reach_the_end_for_free()
 
@@ -74,7 +73,8 @@ class Network:
                 words = {_utf8(option.text) for option in options if isinstance(option, r.Text)}
                 ways = [self._build(o, then) for o in options if not isinstance(o, r.Text)]
                 ways += [then] if b"" in words else []
-                ways += [self._add(Words(sorted(rest), then))] if (rest := words - {b""}) else []
+                if rest := tuple(sorted(words - {b""})):
+                    ways.append(self._add(Words(rest, then)))
                 return self._any_of(ways)
             case r.Characters(ranges):
                 return self._characters(ranges, then)
@@ -87,17 +87,18 @@ class Network:
                     then = self._build(part, then)
                 return then
             case r.Repeat(body, low, high) if each.is_counted:
-                return self._add(Call(self._add(Fork([self._build(body, END)])), low, high, then))
+                rule = self._add(Fork((self._build(body, END),)))
+                return self._add(Call(rule, low, high, then))
             case r.Repeat(body, low, high):
-                again = Fork([then])
+                again = Fork((then,))
                 start = self._build(body, then if high else self._add(again))
-                again.ways.append(start)
+                again.ways += (start,)
                 return start if low else self._any_of([start, then])
             case r.Macro():
                 raise NotImplementedError("only XGrammar runs its macros")
 
     def _any_of(self, ways: list[int]) -> int:
-        return ways[0] if len(ways) == 1 else self._add(Fork(ways))
+        return ways[0] if len(ways) == 1 else self._add(Fork(tuple(ways)))
 
     def _characters(self, ranges: r.Ranges, then: int) -> int:
         first_bytes: dict[int, int] = defaultdict(int)  # by the node that follows them
