@@ -1,6 +1,7 @@
 """The request bodies. Settings pass through them untouched, for `SamplingParams` to check."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, WrapValidator
@@ -121,20 +122,23 @@ class GenerateBody(Streamable):
     content_parts: None = None
 
 
-class ScoredToken(BaseModel):
+# A body may have 250,000. A model is three objects for the garbage collector, and this is one.
+@dataclass(slots=True)
+class ScoredToken:
     """A token id with its logprob."""
 
     token_id: Annotated[int, Field(ge=0)]
     logprob: Logprob
 
-    def model_post_init(self, context: Any) -> None:
+    def __post_init__(self) -> None:
         """Python code, which lets other threads have the GIL while pydantic reads a long list."""
 
 
+@dataclass(slots=True)
 class SampledToken(ScoredToken):
     """A sampled token, with the top logprobs at its position."""
 
-    top_logprobs: _List[ScoredToken] = Field(default_factory=list)
+    top_logprobs: Annotated[tuple[ScoredToken, ...], Field(fail_fast=True)] = ()
 
 
 class GeneratedLogprobs(BaseModel):
