@@ -14,7 +14,9 @@ test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # The engines' environments are cached in $ENDSTOP_ENGINE_CACHE, or ~/.cache/endstop/engines.
+# The two that take minutes are built side by side.
 test-engines: $(READY)
+	echo vllm sglang | xargs -n1 -P2 $(BIN)/python testbed/install.py
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/engines --timeout 1800
 
 # Older engines and routers, which take longer to build than CI has.

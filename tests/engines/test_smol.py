@@ -25,7 +25,7 @@ GRAMMARS = [
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang", "llamacpp"])
-def test_greedy_equals_the_embedded_engine(engine, smol, eos_zero_folder, tmp_path):
+def test_greedy_equals_the_embedded_engine(engine, eos_zero_folder, tmp_path):
     # Only SGLang's grammar depends on which file declares EOS.
     folder = eos_zero_folder if engine == "sglang" else smol_folder()
     with serve(engine, folder, log=tmp_path / "log") as url, LLM(folder, engine, url) as llm:
@@ -33,11 +33,14 @@ def test_greedy_equals_the_embedded_engine(engine, smol, eos_zero_folder, tmp_pa
         number, *constrained = llm.generate([NUMBER, *GRAMMARS], **SETTINGS)
         if engine == "sglang":
             assert raw_sglang_ending(url, number.prompt_token_ids) == "length"
-    for ours, other in zip(smol.generate(PROMPTS, logprobs=0, **SETTINGS), theirs, strict=True):
+    with LLM(folder) as embedded:
+        free = embedded.generate(PROMPTS, logprobs=0, **SETTINGS)
+        held = embedded.generate(GRAMMARS, **SETTINGS)
+    for ours, other in zip(free, theirs, strict=True):
         assert other.token_ids == ours.token_ids
         assert other.logprobs == pytest.approx(ours.logprobs, abs=1e-3)
     assert (number.text, number.token_ids[-1], number.finish_reason) == ("12345", 2, "stop")
-    for ours, other in zip(smol.generate(GRAMMARS, **SETTINGS), constrained, strict=True):
+    for ours, other in zip(held, constrained, strict=True):
         assert (other.token_ids, other.approximate) == (ours.token_ids, [])
 
 
