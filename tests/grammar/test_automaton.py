@@ -148,3 +148,20 @@ def test_a_pattern_travels_and_only_token_macros_name_tokens():
 def test_bad_ebnf_names_its_fault(source, cause):
     with pytest.raises(SettingError, match=cause):
         COMPILER.compile("grammar", source)
+
+
+@pytest.mark.parametrize(
+    "regex",
+    [r"\A\d{2}\Z", r"\Aa\Z|\AZ\Z", r"\\A", "(?i)a[b-z]", r"(?P<x>\d)+", r"[(?P<]+", r"[\x41]\x5a1"],
+)
+def test_a_regex_as_python_users_write_it_matches_what_python_does(regex):
+    texts = ["12", "A12Z", "a", "Z", "AaZ", "\\A", "aZ", "Ab", "P<", "AZ1", ""]
+    expected = [text for text in texts if re.fullmatch(regex, text)]
+    assert expected
+    assert [text for text in texts if matches("regex", regex, text)] == expected
+
+
+@pytest.mark.parametrize("regex", [r"\Qa\E", r"a\h", r"[\A]", r"\012", r"\R"])
+def test_an_unknown_escape_is_not_taken_for_its_letter(regex):
+    with pytest.raises(SettingError, match="is no known escape"):
+        COMPILER.compile("regex", regex)

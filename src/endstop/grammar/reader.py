@@ -15,7 +15,10 @@ _SYMBOL = re.compile(
 )
 _NAME = re.compile(NAME)
 _BOUNDS = re.compile(r"\{\s*(\d{1,15})\s*(?:(,)\s*(?:(\d{1,15})|-1)?\s*)?\}")
-_BYTE_ESCAPE = re.compile(r"\\\\|\\x[0-9a-fA-F]{2}")
+_REGEX_ESCAPE = re.compile(r"\\(?:x[0-9a-fA-F]{2}|0[0-7]|c?.)", re.DOTALL)
+_REGEX_PIECE = re.compile(rf"\[(?:\\.|[^\]\\])*+\]?|\(\?P<|{_REGEX_ESCAPE.pattern}", re.DOTALL)
+_PYTHON_SPELLINGS = {r"\A": "^", r"\Z": "$", r"\z": "$", "(?P<": "(?<"}
+_UNKNOWN_ESCAPE = re.compile(r"\\(?:0[0-7]|(?![abcdefknprstuvwxBDPSUW])[A-Za-z])")
 _QUANTIFIERS = {"?": (0, 1), "*": (0, None), "+": (1, None)}
 _LETTERS = dict(zip("0abtnvfre", "\0\a\b\t\n\v\f\r\x1b", strict=True))
 _MACROS = ("Token", "ExcludeToken", "Regex", "TagDispatch", "TokenTagDispatch", "Substring")
@@ -49,13 +52,24 @@ def read_regex(regex: str, budget: CompileBudget, flags: str = "s") -> r.Express
     """Flags: `i` ignores ASCII case, `s` lets `.` match a newline, `j` is for a JSON string."""
     if "\0" in regex:
         raise ValueError(r"it has a NUL character. Write that as \x00.")
-    # XGrammar would read all the hex digits after \x, where a regex means two.
-    source = _regex_to_ebnf(_BYTE_ESCAPE.sub(lambda m: m[0].replace("\\x", "\\u00"), regex))
+    flags += "i" * regex.startswith("(?i)")
+    source = _regex_to_ebnf(_REGEX_PIECE.sub(_as_xgrammar_reads_it, regex.removeprefix("(?i)")))
     for older, newer in _OLDER_SPACES.items():
         source = source.replace(older, newer)
     if "s" not in flags:
         source = source.replace(r"[\u0000-\U0010FFFF]", r"[^\n]")
     return _Reader(source, budget, "{1,2}", flags).rules()["root"]
+
+
+def _as_xgrammar_reads_it(piece: re.Match[str]) -> str:
+    """Left alone, it takes an unknown escape for its letter, and all the hex digits after `\\x`."""
+
+    def respelled(escape: re.Match[str]) -> str:
+        if _UNKNOWN_ESCAPE.fullmatch(escape[0]):
+            raise ValueError(rf"{escape[0]} is no known escape. Write a character as \xHH.")
+        return escape[0].replace(r"\x", r"\u00") if escape[0][2:] else escape[0]
+
+    return _PYTHON_SPELLINGS.get(piece[0]) or _REGEX_ESCAPE.sub(respelled, piece[0])
 
 
 class _Reader:
@@ -199,8 +213,7 @@ class _Reader:
                 raise self._error("Regex takes a string, and then flags or json_string")
             regex = self._unescaped(arguments[0][1:-1])
             flags = options.get("flags", "s") + "j" * (options.get("json_string") == "true")
-            flags += "i" * regex.startswith("(?i)")
-            return read_regex(regex.removeprefix("(?i)"), self._budget, flags)
+            return read_regex(regex, self._budget, flags)
         pairs = pairwise(symbols)
         names = [each for each, after in pairs if _NAME.fullmatch(each) and after != "="]
         rules: list[r.Expression] = [r.Name(n) for n in names if n not in ("true", "false")]
