@@ -184,7 +184,13 @@ class AsyncLLM:
         """
         await self.start()
         version = str(self._updates + 1 if version is None else version)
-        await updatable(self.backend).update_weights(_as_weights(weights), version)
+        backend, given = updatable(self.backend), _as_weights(weights)
+        try:
+            await backend.update_weights(given, version)
+        except EngineError as error:
+            if isinstance(given, Path) and not os.path.exists(given):
+                error.add_note(f"There is no folder {given} on this machine. Check the path.")
+            raise
         self._updates += 1
         return version
 

@@ -28,6 +28,14 @@ ADAPTER = {"adapter_config.json": b"{}", "adapter_model.safetensors": TENSORS}
 SHARDED = {ONE: TENSORS, TWO: TENSORS, INDEX: index(ONE, TWO)}
 
 
+def layers(*numbers, config=None):
+    names = ["model.norm.weight", *(f"model.layers.{n}.mlp.experts.2.weight" for n in numbers)]
+    return {
+        "model.safetensors": save({name: np.ones(9) for name in names}),
+        "config.json": json.dumps(config or {"num_hidden_layers": 3}).encode(),
+    }
+
+
 def folder_of(folder, files):
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
@@ -51,6 +59,9 @@ def folder_of(folder, files):
         ({"model.safetensors": bytes(len(TENSORS))}, "damaged"),
         ({"model.safetensors": POINTER}, "git lfs pull"),
         ({"pytorch_model.bin": POINTER}, "git lfs pull"),
+        (layers(), "no tensor of layer 0"),
+        (layers(0, 1), "no tensor of layer 2"),
+        (layers(1, 2, config={"text_config": {"num_hidden_layers": 3}}), "no tensor of layer 0"),
     ],
 )
 def test_an_incomplete_folder_is_refused(tmp_path, files, message):
@@ -87,6 +98,10 @@ def test_a_link_is_followed(tmp_path):
         {"weights/a.safetensors": TENSORS, INDEX: index("weights/a.safetensors")},
         {"model-rank-0-part-0.safetensors": TENSORS},
         {"model.gguf": b"GGUF" + bytes(99)},
+        layers(0, 2, 3),
+        layers(0, config={"num_layers": 1, "num_hidden_layers": 2}),  # LongCat
+        layers(config={"n_layer": 1}),
+        {"pytorch_model.bin": PICKLED, "config.json": layers()["config.json"]},
     ],
 )
 def test_a_whole_folder_passes_and_so_does_one_that_is_not_here(tmp_path, files):

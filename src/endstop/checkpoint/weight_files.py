@@ -10,7 +10,7 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from endstop.checkpoint.files import read_json
 from endstop.contract.errors import CheckpointError
@@ -19,6 +19,7 @@ from endstop.contract.errors import CheckpointError
 _FORMATS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors")
 _TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state|random_states)")
 _SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<count>\d{1,6})(?P<suffix>\.\w+)")
+_LAYER = re.compile(r"\.(\d{1,6})\.")
 _MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 _SAVE_AGAIN = "Wait until it is written, or save or download it again."
 _CUT = f"is cut short or damaged. {_SAVE_AGAIN}"
@@ -50,6 +51,24 @@ def _faults(folder: Path, names: list[str]) -> Iterator[str]:
     for name in files:
         if fault := _file_fault(folder / name):
             yield f"{name} {fault}"
+    if (layer := _missing_layer(folder, files)) is not None:
+        yield f"it has no tensor of layer {layer}. Save the whole model, and not one rank's part."
+
+
+def _missing_layer(folder: Path, files: list[str]) -> int | None:
+    """The first or the last. One between them may rightly have no weights, as in pruned models."""
+    try:
+        config = read_json(folder / "config.json")
+        config = config.get("text_config") or config
+        count = int(config.get("num_layers") or config["num_hidden_layers"])
+        names: list[str] = []
+        for name in files:
+            with (folder / name).open("rb") as file:
+                names += _header(file)
+    except (CheckpointError, OSError, ValueError, LookupError, TypeError, AttributeError):
+        return None  # it does not say how many there are, or is in another format
+    layers = {int(found[1]) for name in names if (found := _LAYER.search(name))}
+    return min({0, count - 1} - layers, default=None)
 
 
 def _weight_files(folder: Path, names: list[str]) -> list[str]:
@@ -133,14 +152,19 @@ def _content_fault(file: BinaryIO, suffix: str) -> str | None:
 
 def _has_all_its_tensors(file: BinaryIO) -> bool:
     """The safetensors library would also refuse a dtype that only the engine's version knows."""
+    try:
+        header = _header(file)
+        ends = [each["data_offsets"][1] for name, each in header.items() if name != "__metadata__"]
+        return bool(file.tell() + max(ends, default=0) <= file.seek(0, os.SEEK_END))
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return False
+
+
+def _header(file: BinaryIO) -> Any:
+    """A safetensors file's entries, by tensor name. The file is left at the first tensor."""
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
     header_bytes = int.from_bytes(file.read(8), "little")
-    if header_bytes > min(size, _MAX_HEADER_BYTES):
-        return False
-    try:
-        header = json.loads(file.read(header_bytes))
-        ends = [each["data_offsets"][1] for name, each in header.items() if name != "__metadata__"]
-        return bool(8 + header_bytes + max(ends, default=0) <= size)
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return False
+    if header_bytes > min(size - 8, _MAX_HEADER_BYTES):
+        raise ValueError("the header is longer than the file")
+    return json.loads(file.read(header_bytes))
