@@ -63,6 +63,22 @@ def test_a_restart_between_batches_is_seen_and_mended(connect, count, release):
     assert fakes[-1].loads == ["w1", "w1"]
 
 
+def test_a_restart_behind_a_router_is_seen_though_no_connection_closes(connect):
+    [fake] = servers(1, "0.25.1")
+    fake.is_routed = True
+    llm = connect([fake])
+    llm.update_weights("w1")
+    assert made_by(llm) == {(1, "1")}
+    fake.reset()
+    assert made_by(llm) == {(1, "1")}
+    assert fake.loads == ["w1", "w1"]
+
+
+def test_a_failed_load_of_a_folder_that_is_not_here_says_so(connect):
+    with pytest.raises(EngineError, match=r"no folder /bad on this machine"):
+        connect(servers(1)).update_weights("/bad")
+
+
 def test_no_label_is_guessed_where_a_restart_cannot_be_told_from_none(connect):
     [fake] = servers(1, "0.25.1")
     fake.tells_boot = False

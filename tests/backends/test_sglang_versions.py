@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from endstop import LLM, RefusedError, Request, SamplingParams
+from endstop import LLM, EngineError, RefusedError, Request, SamplingParams
 from endstop.backends.adapters.sglang import wire
 from endstop.backends.outside import probing
 from endstop.backends.outside.dialect import Leg
@@ -160,3 +160,17 @@ def test_no_layout_of_a_stream_loses_or_doubles_a_token(layout, is_known):
         assert got == (ids[: len(got)] if abort and not with_logprobs else ids)
         assert len(got) >= ([0, *ends][-2])
         assert reading.logprobs == [-place for place in range(len(got)) if with_logprobs]
+
+
+@pytest.mark.parametrize("route", ["direct", "router"])
+def test_another_tokenizer_is_refused_and_one_that_is_not_shown_is_warned_of(
+    connect, route, caplog, probe_checkpoint
+):
+    named = {"model_path": "org/another"}
+    with pytest.raises(EngineError, match="tokenizer is not that of"):
+        outcome(connect(route, named | {"decode": str})[1])
+    assert outcome(connect(route, named | {"decode": probe_checkpoint.tokenizer.decode})[1]) == []
+    assert not caplog.messages
+    assert outcome(connect(route, named)[1]) == []
+    [message] = caplog.messages
+    assert "serves 'org/another', and cannot show" in message

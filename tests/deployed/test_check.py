@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from endstop import LLM
+from endstop import LLM, EngineError
 from testbed.launch import family_of, serve
 from tests.engines.behaviours import script
 from tests.engines.declared import DECLARED
+from tests.support.models import smol_folder
 
 DETERMINISTIC = ("--enable-deterministic-inference",)
 WRONG_TOPS = {"top logprobs beside an unlikely token"}
@@ -67,6 +68,8 @@ def test_check_finds_the_faults_and_endstop_leaves_none_silent(
             url = stack.enter_context(serve(router, probe_folder, None, [url], tmp_path / "log"))
         done = endstop("check", probe_folder, "--url", url, "--json")
         assert done.status == 1, done.err
+        with pytest.raises(EngineError, match="tokenizer is not that of"):
+            LLM(smol_folder(), backend, url).generate("a b c", max_tokens=1)
         with LLM(probe_folder, backend, url) as llm:  # it is still alive
             assert llm.generate(script("hi"), max_tokens=2)[0].text == "hi"
     if folder := os.environ.get("ENDSTOP_KEEP_REPORTS"):

@@ -60,13 +60,17 @@ def settled(counter):
     return last
 
 
+def write_changed_weights(probe_folder, changed):
+    """They echo b for a."""
+    shutil.copytree(probe_folder, changed, dirs_exist_ok=True)
+    weights = load_file(f"{changed}/model.safetensors")
+    weights["model.embed_tokens.weight"][97] = weights["model.embed_tokens.weight"][98]
+    save_file(weights, f"{changed}/model.safetensors", {"format": "pt"})
+
+
 def check_weight_updates(llm, probe_folder):
-    """The changed weights echo b for a."""
     with tempfile.TemporaryDirectory() as changed:
-        shutil.copytree(probe_folder, changed, dirs_exist_ok=True)
-        weights = load_file(f"{changed}/model.safetensors")
-        weights["model.embed_tokens.weight"][97] = weights["model.embed_tokens.weight"][98]
-        save_file(weights, f"{changed}/model.safetensors", {"format": "pt"})
+        write_changed_weights(probe_folder, changed)
         assert llm.generate(script("aa"), max_tokens=2)[0].text == "aa"
         running = llm.stream(script("c"), max_tokens=600)
         next(running)

@@ -14,9 +14,9 @@ FACES = dict(zip(b"ABCDE", (0.4, 0.25, 0.2, 0.1, 0.05), strict=True))
 
 
 class FakeSglang:
-    def __init__(self, workers=None, **flags):
+    def __init__(self, workers=None, decode=None, **flags):
         """With `workers`, a list of URLs, it hides its flags and drops `logit_bias`."""
-        self.workers = workers
+        self.workers, self.decode = workers, decode
         self.info = {"version": "1.0.1", "max_req_input_len": 1018} | flags
         self.requests, self.keys, self.is_dead = [], set(), False
         self.rejects = None  # a pattern for the grammars that it cannot compile
@@ -29,6 +29,11 @@ class FakeSglang:
         if self.workers is None and request.path == "/server_info":
             return web.json_response(self.info)
         raise web.HTTPNotFound
+
+    async def detokenize(self, request):
+        if self.workers is not None or self.decode is None:
+            raise web.HTTPNotFound
+        return web.json_response({"text": self.decode((await request.json())["tokens"])})
 
     async def generate(self, request):
         self.requests.append(body := await request.json())
@@ -76,6 +81,7 @@ def refusal(message):
 def serving(fake):
     loop, app = asyncio.new_event_loop(), web.Application()
     app.add_routes([web.post("/generate", fake.generate), web.get("/{_:.*}", fake.about)])
+    app.add_routes([web.post("/detokenize", fake.detokenize)])
     runner = web.AppRunner(app, shutdown_timeout=0.01)
     loop.run_until_complete(runner.setup())
     loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0).start())

@@ -42,6 +42,7 @@ class FakeVllm:
         self.loads, self.key = [], None
         self.doomed = None  # a connection that had an unhandled error, which uvicorn then closes
         self.first_version, self.tells_boot = None, True
+        self.is_routed = False  # it then lists itself as a router's one worker
         self.reset()
 
     def reset(self):
@@ -64,6 +65,8 @@ class FakeVllm:
     async def about(self, request):
         if request.path == "/version":
             return web.json_response({"version": self.release})
+        if request.path == "/workers":
+            return web.json_response({"workers": [{"url": self.url}] if self.is_routed else None})
         return web.Response(text=f"process_start_time_seconds {self.boot}\n" * self.tells_boot)
 
     async def control(self, request):
@@ -179,7 +182,7 @@ def serving(fake):
     async def start(port):
         app = web.Application()
         app.add_routes([web.get("/v1/models", fake.models)])
-        app.add_routes([web.get("/{_:version|metrics}", fake.about)])
+        app.add_routes([web.get("/{_:version|metrics|workers}", fake.about)])
         app.add_routes([web.post("/inference/v1/generate", fake.generate)])
         app.router.add_route("*", f"/{{_:{_CONTROL_ROUTES}}}", fake.control)
         runners.append(web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01))

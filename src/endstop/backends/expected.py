@@ -79,6 +79,15 @@ class Expected:
                 f"{difference} If that is the same model, start each server with the same "
                 "--served-model-name."
             )
+        self._warn_once(served, difference)
+
+    def compare_names(self, engine: str, served: ServedModel | None, ours: str) -> None:
+        """All that is left to go by, where the engine's tokenizer cannot be checked."""
+        if served and not served.resembles(ServedModel(ours, ours)):
+            difference = f"{engine} serves {served.source!r}, and cannot show that its tokenizer"
+            self._warn_once(served, f"{difference} is that of {ours!r}.")
+
+    def _warn_once(self, served: ServedModel, difference: str) -> None:
         if served.source not in self._warned_of:
             self._warned_of.add(served.source)
             _log.warning("%s Make sure that this is the model that you mean.", difference)
@@ -109,8 +118,8 @@ class HeldWeights:
         elif restart is Restart.POSSIBLE and self.version is not None:
             # Loading ours again could overwrite someone else's.
             _log.warning(
-                "%s may have restarted, and does not tell which weights it has. Its tokens have no "
-                "weight version until the next update.",
+                "%s does not tell which weights it has, and may have restarted on its first ones. "
+                "Its tokens have no weight version until the next update.",
                 self.engine,
             )
             self.version = None

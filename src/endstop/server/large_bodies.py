@@ -56,7 +56,8 @@ def problem_in(error: Mapping[str, Any], location: Sequence[Any]) -> str:
     """The message for one of pydantic's errors about a body."""
     place = ".".join(str(part)[:40] for part in location[:3]) or "The body"
     if error["type"] == "json_invalid":
-        return f"The body is not JSON: {error['ctx']['error']} at character {place}."
+        fault = str(error["ctx"]["error"]).removesuffix(" at")
+        return f"The body is not JSON: {fault} at character {place}."
     hint = " Send it as application/json." if isinstance(error.get("input"), bytes) else ""
     return f"{place}: {error['msg']}.{hint}"
 

@@ -141,7 +141,7 @@ class Server(ServerConnection):
             self.dialect, self.route, self._cuts_top_logprobs = _ENDSTOP_SERVER, TOKEN_ROUTE, False
             return
         version = parse_version((await self.info("/version")).get("version"))
-        await self.router_workers()
+        self.is_routed = await self.router_workers() is not None
         dialect, route = _dialect_for(version), TOKEN_ROUTE
         # This stop string is refused just where there is no tokenizer.
         trial = {"token_ids": [0], "sampling_params": {"max_tokens": 1, "stop": ["."]}}
@@ -162,12 +162,18 @@ class Server(ServerConnection):
         self._cuts_top_logprobs = version < _WHOLE_TOP_LOGPROBS_FROM
 
     async def tokenize(self, text: str) -> list[int] | None:
-        return await self.tokenize_by_route(text) if self.dialect.has("stop") else None
+        if not self.dialect.has("stop"):
+            return None
+        body = {"model": self.model_name, "prompt": text, "add_special_tokens": False}
+        with self.expecting_its_replies():
+            return list((await self.http.json("/tokenize", body))["tokens"])
 
     async def boot_id(self) -> str | None:
         with suppress(EngineError):
-            if started := _PROCESS_START.search(await self.http.text("/metrics")):
-                return None if self.is_routed else started[1]
+            pages = await self.ask_engines(lambda http: http.text("/metrics"))
+            starts = [found[1] for page in pages if (found := _PROCESS_START.search(page or ""))]
+            if starts and len(starts) == len(pages):
+                return " ".join(sorted(starts))
         return None
 
     async def weight_version(self) -> str | None:

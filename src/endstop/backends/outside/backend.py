@@ -218,8 +218,10 @@ class OutsideBackend(LeasingBackend):
         connection = self.connection
         await connection.start()
         self._modes = []
-        self.weights.held.expected.check_model(connection.description, connection.served_model)
-        await probing.check_tokenizer(connection)
+        expected, served = self.weights.held.expected, connection.served_model
+        expected.check_model(connection.description, served)
+        if not await probing.check_tokenizer(connection):
+            expected.compare_names(connection.description, served, self.checkpoint.model)
         stated = connection.options.engine_logprobs_mode
         if stated and stated not in connection.dialect.logprob_stages:
             modes = ", ".join(connection.dialect.logprob_stages)

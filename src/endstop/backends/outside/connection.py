@@ -95,6 +95,10 @@ class Connection(ABC):
         """The engine's own ids for a text, if it can tell."""
         return None
 
+    async def detokenize(self, token_ids: list[int]) -> list[str]:
+        """Where `tokenize` gives nothing: the text of these ids, from each engine that can tell."""
+        return []
+
     @abstractmethod
     def payload(self, leg: Leg) -> dict[str, Any]:
         """All that the engine is sent for the leg."""

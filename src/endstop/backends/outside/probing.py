@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable
 from contextlib import aclosing
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,7 @@ from endstop.contract.sample import Chunk
 _TEXT = "The quick brown fox wondered whether unbelievable tokenizers agree"
 _FLAT_TEMPERATURE = 1e4
 _MOST_RANKS = 32
+_T = TypeVar("_T")
 
 
 async def run_whole(connection: Connection, leg: Leg) -> Chunk:
@@ -52,22 +53,34 @@ async def one_token(connection: Connection, prompt: ModelInput | None = None) ->
     connection.check_ids((await ask(connection, prompt, temperature=0.0)).token_ids)
 
 
-async def check_tokenizer(connection: Connection) -> None:
+async def check_tokenizer(connection: Connection) -> bool:
+    """Raises if the engine's differs from ours. False if the engine cannot tell."""
     checkpoint = connection.checkpoint
+    ours = checkpoint.encode(_TEXT)
+    theirs = await _if_it_can(connection.tokenize(_TEXT))
+    texts = await _if_it_can(connection.detokenize(ours)) if theirs is None else None
+    if theirs is not None and [t for t in theirs if t not in checkpoint.special_token_ids] != ours:
+        difference = f"it encodes a test sentence as {theirs[:6]}..., not {ours[:6]}..."
+    elif wrong := [each for each in texts or () if each.lower().split() != _TEXT.lower().split()]:
+        difference = f"it decodes a test sentence as {wrong[0][:20]!r}..., not {_TEXT[:20]!r}..."
+    else:
+        return theirs is not None or bool(texts)
+    raise EngineError(
+        f"The engine's tokenizer is not that of {checkpoint.model}: {difference}. "
+        "Give the checkpoint that it serves."
+    )
+
+
+async def _if_it_can(answer: Awaitable[_T]) -> _T | None:
+    """`None` if it has no tokenizer, or no working route to it."""
     try:
-        theirs = await connection.tokenize(_TEXT)
+        return await answer
     except EngineUnavailableError as error:
         if error.status != 500 or isinstance(error, EnginePausedError):
             raise
-        return  # as SGLang 0.5 answers if the tokenizer has no `model_max_length`
     except EngineError:
-        return  # it has no tokenizer, or no route to it
-    ours = checkpoint.encode(_TEXT)
-    if theirs is not None and [t for t in theirs if t not in checkpoint.special_token_ids] != ours:
-        raise EngineError(
-            f"The engine's tokenizer is not that of {checkpoint.model}: it encodes a test sentence "
-            f"as {theirs[:6]}..., not {ours[:6]}.... Give the checkpoint that it serves."
-        )
+        pass
+    return None
 
 
 async def mode(connection: Connection) -> str | None:

@@ -1,7 +1,7 @@
 """What every path over HTTP shares."""
 
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from typing import Any
 
@@ -13,6 +13,7 @@ from endstop.backends.outside.connection import CommonOptions, Connection, likel
 from endstop.backends.outside.dialect import Leg
 from endstop.backends.outside.http_client import HttpClient
 from endstop.backends.outside.http_options import HttpOptions
+from endstop.backends.outside.workers import ask_workers
 from endstop.backends.protocol import Opening
 from endstop.contract.completion import TopLogprobs
 from endstop.contract.errors import (
@@ -119,14 +120,17 @@ class ServerConnection(Connection):
     async def restart(self, answered_wrongly: bool) -> Restart:
         """A connection that has held shows that there was none, unless it only reaches a proxy."""
         anchor, times_refused = await self.http.anchor(), self.http.times_refused
-        if anchor == self._anchor and not answered_wrongly:
+        # A router's connection outlives its worker, which matters once we have given that weights.
+        watches_a_worker = self.is_routed and self._boot_id and not self.http.resends
+        if anchor == self._anchor and not (answered_wrongly or watches_a_worker):
             return Restart.NO
         boot_id, was_down = await self.boot_id(), times_refused != self._times_refused
         if boot_id and self._boot_id:
             restart = Restart.NO if boot_id == self._boot_id else Restart.CERTAIN
         else:
             restart = Restart.CERTAIN if was_down else Restart.POSSIBLE
-        self._anchor, self._times_refused, self._boot_id = anchor, times_refused, boot_id
+        self._anchor, self._times_refused = anchor, times_refused
+        self._boot_id = boot_id or self._boot_id  # a worker that is down tells none
         return restart
 
     async def give_up_requests(self) -> None:
@@ -147,8 +151,13 @@ class ServerConnection(Connection):
     async def router_workers(self) -> list[dict[str, Any]] | None:
         """As sglang-router and vllm-router list them, or `None` if this is no router."""
         workers = (await self.info("/workers")).get("workers")
-        self.is_routed = isinstance(workers, list)
-        return workers if self.is_routed else None
+        return workers if isinstance(workers, list) else None
+
+    async def ask_engines(self, ask: Callable[[HttpClient], Awaitable[Any]]) -> list[Any]:
+        """The server's answer or, if it is a router, each of its workers'."""
+        if (workers := await self.router_workers()) is None:
+            return [await ask(self.http)]
+        return await ask_workers(self.http.url, workers, self.options, ask)
 
     async def prepare_update(self, router_forwards: bool) -> None:
         """A router would pass each step of an update to a worker of its own choice, or to none."""
@@ -191,11 +200,6 @@ class ServerConnection(Connection):
         card = cards[self.model_name]
         self.served_model = ServedModel(self.model_name, str(card.get("root") or self.model_name))
         return dict(card)
-
-    async def tokenize_by_route(self, text: str) -> list[int]:
-        body = {"model": self.model_name, "prompt": text, "add_special_tokens": False}
-        with self.expecting_its_replies():
-            return list((await self.http.json("/tokenize", body))["tokens"])
 
     def run(self, leg: Leg) -> AsyncGenerator[Chunk, None]:
         return self.send(self.route, self.payload(leg), leg)

@@ -12,6 +12,7 @@ from endstop.backends.adapters.sglang.dialects import DIALECT, FLAGS, dialect_fo
 from endstop.backends.expected import ServedModel
 from endstop.backends.outside import dialect as d
 from endstop.backends.outside.adapter import Adapter, Fields, RawApi, choice_as_regex
+from endstop.backends.outside.http_client import HttpClient
 from endstop.backends.outside.in_process import InProcessConnection
 from endstop.backends.outside.server_connection import Reading, ServerConnection
 from endstop.backends.protocol import Opening
@@ -31,6 +32,10 @@ def _update(folder: str, version: str) -> dict[str, Any]:
     return {"model_path": folder, "weight_version": version, "flush_cache": True}
 
 
+async def _server_info(http: HttpClient) -> Any:
+    return await http.optional("/server_info") or await http.optional("/get_server_info")
+
+
 class Server(ServerConnection):
     """SGLang's server, by /generate."""
 
@@ -39,17 +44,17 @@ class Server(ServerConnection):
     route = "/generate"
     loads_weights = True
     _streaming = wire.Streaming()
+    _lacks_tokenizer = False
 
     async def start(self) -> None:
-        if (workers := await self.router_workers()) is None:
-            info = await self.http.optional("/server_info")
-            info = info or await self.http.optional("/get_server_info") or {}
-        else:
-            info = await router.common_info(self.http.url, workers, self.options)
+        self.is_routed = await self.router_workers() is not None
+        infos = await self.ask_engines(_server_info)
+        info = router.common_info(infos) if self.is_routed else infos[0] or {}
         with self.expecting_its_replies():
             self.is_routed |= bool(info.get("router_manager"))
         self.dialect = dialect_for(_flags(info), self.is_routed)
         self._streaming = wire.Streaming.of(_flags(info))
+        self._lacks_tokenizer = bool(info.get("skip_tokenizer_init"))
         self.context_length = info.get("max_req_input_len")
         if self.is_routed and not self.context_length:
             self.context_length = await self._context_length_by_refusal()
@@ -75,7 +80,20 @@ class Server(ServerConnection):
         return None
 
     async def tokenize(self, text: str) -> list[int] | None:
-        return await self.tokenize_by_route(text) if self.dialect.has("stop") else None
+        answers = await self._ask_tokenizers("/tokenize", "tokens", prompt=text)
+        return next(iter(answers), None)
+
+    async def detokenize(self, token_ids: list[int]) -> list[str]:
+        """The /tokenize of 0.5 fails if the tokenizer has no `model_max_length`."""
+        return await self._ask_tokenizers("/detokenize", "text", tokens=token_ids)
+
+    async def _ask_tokenizers(self, route: str, field: str, **body: Any) -> list[Any]:
+        if self._lacks_tokenizer:
+            return []
+        body |= {"model": self.model_name, "add_special_tokens": False}
+        replies = await self.ask_engines(lambda http: http.json(route, body))
+        with self.expecting_its_replies():
+            return [reply[field] for reply in replies if reply]
 
     def payload(self, leg: d.Leg) -> dict[str, Any]:
         return wire.request(self.dialect, leg, self._streaming)
