@@ -61,7 +61,7 @@ class LocalBackend:
         if isinstance(weights, Path):
             if not weights.is_dir():
                 raise CheckpointError(f"There is no folder {str(weights)!r}. Check the path.")
-            await asyncio.to_thread(check_weight_folder, weights)
+            await asyncio.to_thread(check_weight_folder, weights, layers=False)
             on_cpu = self._options.model_copy(update={"device": "cpu"})
             load = partial(load_model, str(weights), on_cpu, self._checkpoint.trust_remote_code)
             weights = WholeModel((await asyncio.to_thread(load)).state_dict())

@@ -29,20 +29,21 @@ _ADAPTER = (
 )
 
 
-def check_weight_folder(folder: Path) -> None:
+def check_weight_folder(folder: Path, *, layers: bool = True) -> None:
     """Raise `CheckpointError` if the folder plainly is no whole checkpoint.
 
     What cannot be seen from here passes: the engine may run on another machine, or as another user.
+    `layers` is off for the embedded engine, which names each missing tensor by itself.
     """
     try:
         names = sorted(os.listdir(folder))
     except (OSError, ValueError):
         return
-    if fault := next(_faults(folder, names), None):
+    if fault := next(_faults(folder, names, layers), None):
         raise CheckpointError(f"{folder} is not a whole checkpoint: {fault}")
 
 
-def _faults(folder: Path, names: list[str]) -> Iterator[str]:
+def _faults(folder: Path, names: list[str], layers: bool) -> Iterator[str]:
     files = _weight_files(folder, names)
     if not files and any(name.startswith("adapter_") for name in names):
         yield _ADAPTER
@@ -51,7 +52,7 @@ def _faults(folder: Path, names: list[str]) -> Iterator[str]:
     for name in files:
         if fault := _file_fault(folder / name):
             yield f"{name} {fault}"
-    if (layer := _missing_layer(folder, files)) is not None:
+    if layers and (layer := _missing_layer(folder, files)) is not None:
         yield f"it has no tensor of layer {layer}. Save the whole model, and not one rank's part."
 
 

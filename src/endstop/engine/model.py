@@ -39,7 +39,8 @@ def load_model(
         _copy_out_of_files(model.to(device))
         return model.eval().requires_grad_(False)
     except Exception as error:
-        check_weight_folder(Path(name))  # it names the cause, where transformers names a symptom
+        # It names the cause, where transformers names a symptom.
+        check_weight_folder(Path(name), layers=False)
         raise CheckpointError(f"Cannot load the model {name}: {error}") from error
 
 
