@@ -20,7 +20,16 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def smol_checkpoint():
-    return Checkpoint.load(models.SMOL)
+    return Checkpoint.load(models.SMOL, revision=models.SMOL_REVISION)
+
+
+@pytest.fixture
+def pinned_smol(tmp_path, monkeypatch):
+    """Works in `tmp_path`, where SmolLM2's hub name is a folder with the pinned revision."""
+    link = tmp_path / models.SMOL
+    link.parent.mkdir()
+    link.symlink_to(models.smol_folder())
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="session")

@@ -16,9 +16,8 @@ EXAMPLE = re.compile(r"^```(python|console)\n(.*?)^```\n(?:\n```text\n(.*?)^```)
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda p: p.name
 )
-def test_examples_print_what_is_shown(page, endstop, capsys, tmp_path, monkeypatch):
+def test_examples_print_what_is_shown(page, endstop, capsys, tmp_path, pinned_smol):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    monkeypatch.chdir(tmp_path)
     names = {}
     for language, code, shown in EXAMPLE.findall(page.read_text()):
         if language == "python":

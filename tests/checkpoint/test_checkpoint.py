@@ -16,7 +16,7 @@ def text_of(checkpoint, token_ids):
 
 
 @pytest.mark.parametrize("model", [SMOL, GPT2, "google-t5/t5-small", "llama_style"])
-def test_text_is_what_the_tokenizer_decodes(model, llama_style):
+def test_text_is_what_the_tokenizer_decodes(model, llama_style, pinned_smol):
     checkpoint = llama_style if model == "llama_style" else Checkpoint.load(model)
     first = checkpoint.encode("x")
     ordinary, rng = list(checkpoint.plain_texts), random.Random(0)

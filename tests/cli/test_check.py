@@ -14,7 +14,7 @@ from endstop.diagnose.case import LeftOutError
 from endstop.diagnose.raw_server import RawServer
 from endstop.diagnose.suite import run_suite
 from tests.support.fake_vllm import FakeVllm, serving
-from tests.support.models import SMOL
+from tests.support.models import smol_folder
 from tests.support.scripted import ScriptedBackend
 
 SCRIPT = "<script>alert(1)</script>"
@@ -259,9 +259,9 @@ def test_an_ordinary_model_runs_what_it_can(endstop):
     assert "left out: it needs a server with the probe" in done.out
 
 
-def test_the_probe_on_a_users_tokenizer(endstop, tmp_path):
-    assert endstop("probe", tmp_path, "--tokenizer", SMOL).status == 0
-    assert Checkpoint.load(tmp_path).eos_sources == Checkpoint.load(SMOL).eos_sources
+def test_the_probe_on_a_users_tokenizer(endstop, tmp_path, smol_checkpoint):
+    assert endstop("probe", tmp_path, "--tokenizer", smol_folder()).status == 0
+    assert Checkpoint.load(tmp_path).eos_sources == smol_checkpoint.eos_sources
     done = endstop("check", tmp_path, "--json")
     statuses = [case["endstop"]["status"] for case in json.loads(done.out)["cases"]]
     assert done.status == 0, [

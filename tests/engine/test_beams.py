@@ -11,7 +11,7 @@ CHAT = [{"role": "user", "content": "Say hello."}]
 
 @pytest.fixture(scope="module")
 def plain_smol():
-    return models.plain_model(models.SMOL)
+    return models.plain_model(models.smol_folder())
 
 
 @pytest.mark.parametrize(

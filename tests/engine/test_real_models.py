@@ -8,7 +8,7 @@ PROMPTS = ["The capital of France is", "def fibonacci(n):", "1, 2, 3, " * 20, "æ
 
 
 @pytest.mark.parametrize("model", [models.SMOL, models.GPT2])
-def test_greedy_equals_transformers_alone_and_in_a_mixed_batch(model):
+def test_greedy_equals_transformers_alone_and_in_a_mixed_batch(model, pinned_smol):
     greedy = [Request(prompt, greedy=True, max_tokens=20) for prompt in PROMPTS]
     others = [
         Request("Once", temperature=1.5, top_p=0.9, n=2, max_tokens=9, repetition_penalty=1.3),

@@ -32,13 +32,13 @@ def test_nemo_rl_batches(probe_checkpoint):
     assert [batch[name].tolist() for name in names] == [[3, 4], [35, 38], [False, True]]
 
 
-def test_the_nemo_rl_example(capsys):
-    runpy.run_path("examples/nemo_rl_batches.py")
+def test_the_nemo_rl_example(capsys, pinned_smol):
+    runpy.run_module("examples.nemo_rl_batches")
     assert capsys.readouterr().out == "[8, 16] [False, True]\n"
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_trl_trains_on_logprobs_that_match_its_own():
+def test_trl_trains_on_logprobs_that_match_its_own(pinned_smol):
     from examples import trl_grpo
 
     errors, norms = [], []
@@ -65,7 +65,7 @@ def test_trl_trains_on_logprobs_that_match_its_own():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_lm_eval_gets_the_answers_of_its_own_hf_model():
+def test_lm_eval_gets_the_answers_of_its_own_hf_model(pinned_smol):
     from examples.lm_eval_task import TASK, evaluate
 
     scoring = {k: v for k, v in TASK.items() if k not in ("generation_kwargs", "metric_list")}

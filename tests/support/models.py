@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # tests and docs hold its outputs
 GPT2 = "distilbert/distilgpt2"
 
 # The byte tokenizer's id for each byte is the byte.
@@ -159,7 +160,8 @@ def plain_logprobs(model, token_ids):
 
 
 def smol_folder():
-    return Path(snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    files = ["*.json", "*.txt", "model.safetensors"]
+    return Path(snapshot_download(SMOL, revision=SMOL_REVISION, allow_patterns=files))
 
 
 def smol_with_eos_zero(folder):
