@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from endstop import Conversation, PromptError
@@ -29,3 +31,17 @@ def test_a_turn_without_logprobs_leaves_none_and_not_zeros(tiny):
     for settings in ({}, {"logprobs": 0}):
         chat.extend(tiny.generate(chat.token_ids, max_tokens=2, **settings)[0])
         assert chat.logprobs is None
+
+
+@pytest.mark.filterwarnings("error::endstop.ChatWarning")
+def test_the_tool_loop_example(pinned_smol):
+    from examples import tool_loop
+
+    chat = tool_loop.main()
+    [call], result = chat.messages[1]["tool_calls"], chat.messages[2]
+    arguments = json.loads(call["function"]["arguments"])
+    assert (result["tool_call_id"], int(result["content"])) == (
+        call["id"],
+        arguments["a"] * arguments["b"],
+    )
+    assert [logprob < 0 for logprob in chat.logprobs] == list(map(bool, chat.loss_mask))

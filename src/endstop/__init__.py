@@ -5,11 +5,13 @@ driver (backends/). docs/architecture.md follows a request from end to end.
 """
 
 from endstop.async_llm import AsyncLLM
+from endstop.chat import CallFormat, ChatFormat, Family
 from endstop.checkpoint import Checkpoint
 from endstop.config import Config, load_config
 from endstop.contract.completion import Completion, Delta
 from endstop.contract.errors import (
     ApproximateWarning,
+    ChatWarning,
     CheckpointError,
     ConfigError,
     ContextLengthError,
@@ -22,7 +24,9 @@ from endstop.contract.errors import (
     SamplingError,
     SettingError,
 )
+from endstop.contract.message import Message, ToolCall
 from endstop.contract.params import SamplingParams
+from endstop.contract.reasoning import ReasoningFormat
 from endstop.contract.request import Request
 from endstop.contract.stop_matcher import StopMatcher, StopState
 from endstop.conversation import Conversation
@@ -34,6 +38,9 @@ __all__ = [
     "LLM",
     "ApproximateWarning",
     "AsyncLLM",
+    "CallFormat",
+    "ChatFormat",
+    "ChatWarning",
     "Checkpoint",
     "CheckpointError",
     "Completion",
@@ -45,8 +52,11 @@ __all__ = [
     "EndstopError",
     "EngineError",
     "EngineUnavailableError",
+    "Family",
     "GenerationError",
+    "Message",
     "PromptError",
+    "ReasoningFormat",
     "RefusedError",
     "Request",
     "SamplingError",
@@ -54,5 +64,6 @@ __all__ = [
     "SettingError",
     "StopMatcher",
     "StopState",
+    "ToolCall",
     "load_config",
 ]

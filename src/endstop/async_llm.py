@@ -15,6 +15,7 @@ from endstop.backends.driver import Driver
 from endstop.backends.protocol import Backend, Opening, Weights, updatable
 from endstop.backends.registry import open_backend
 from endstop.call import AsyncStream, Builders, Call, Result
+from endstop.chat.recognition import FamilyLike
 from endstop.checkpoint import Checkpoint
 from endstop.config import load_config
 from endstop.contract.completion import Completion
@@ -24,7 +25,7 @@ from endstop.contract.params import ParamsLike, SamplingParams, as_params
 from endstop.contract.request import Prompts, Request, as_requests
 from endstop.contract.sample import Sample
 from endstop.contract.seeds import row_seed
-from endstop.off_loop import off_loop, size_of
+from endstop.off_loop import LARGE, off_loop, size_of
 from endstop.prepare import PreparedRequest, Preparer, prepare
 
 ModelLike = str | os.PathLike[str] | Checkpoint
@@ -50,6 +51,7 @@ class AsyncLLM:
         revision: str | None = None,
         trust_remote_code: bool = False,
         chat_template: str | None = None,
+        chat_format: FamilyLike | None = None,
         **options: Any,
     ) -> None:
         self.params = as_params(params)
@@ -61,7 +63,10 @@ class AsyncLLM:
                 revision=revision,
                 trust_remote_code=trust_remote_code,
                 chat_template=chat_template,
+                chat_format=chat_format,
             )
+        elif chat_format is not None:
+            raise SettingError("With a Checkpoint, give chat_format to Checkpoint.load.")
         self.checkpoint = model
         self._layers = [model.sampling_defaults] if checkpoint_defaults else []
         self._layers.append(self.params)
@@ -297,7 +302,9 @@ class AsyncLLM:
             raise SettingError("This completion does not hold its settings. Give them as params.")
         row, seed = completion.request_index, prepared.resolved.seed
         sample, *_ = prepared.samples(row, seed, self.backend.replays_seeds)
-        builder = CompletionBuilder(self.checkpoint, replace(sample, index=completion.index))
+        reply = getattr(completion, "reply_reader", sample.reply)  # which knows the tools
+        sample = replace(sample, index=completion.index, reply=reply)
+        builder = CompletionBuilder(self.checkpoint, sample)
         builder.restore(completion)
         return builder
 
@@ -311,8 +318,9 @@ def _size(request: Request) -> int:
     """Of the work of preparing it."""
     if isinstance(request, PreparedRequest):
         return 0
-    template_input = request.tools, request.chat_template_kwargs
-    return size_of(request.prompt, *template_input, request.params.given())
+    if request.tools:  # even a small schema can take long to become a grammar
+        return LARGE
+    return size_of(request.prompt, request.chat_template_kwargs, request.params.given())
 
 
 def _as_weights(weights: WeightsLike) -> Weights:

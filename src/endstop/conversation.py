@@ -1,21 +1,42 @@
-"""`Conversation`: a multi-turn rollout as one exact sequence of token ids."""
+"""`Conversation`: a multi-turn rollout as exact sequences of token ids."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
+from endstop.chat.messages import as_mapping
 from endstop.checkpoint import Checkpoint
-from endstop.checkpoint.turns import tokens_after_turn
 from endstop.contract.completion import Completion
-from endstop.contract.errors import PromptError
+from endstop.contract.errors import PromptError, SettingError
+from endstop.contract.names import quote
+from endstop.contract.params import ParamsLike
 from endstop.contract.request import Messages, Prompt, Request
 
 
+@dataclass(frozen=True)
+class TokenSequence:
+    """One sequence to train on. The lists are as in `Conversation`."""
+
+    token_ids: list[int]
+    loss_mask: list[int]
+    logprobs: list[float] | None
+    prompt_length: int
+
+
 class Conversation:
-    """Give `token_ids` to the LLM as the prompt, and `extend` with what it sampled.
+    """Give `request()` or `token_ids` to the LLM, and `extend` with what it sampled.
 
     `loss_mask` is 1 for each sampled token, and 0 for the prompt and for what was inserted.
     `logprobs` is 0 wherever the mask is, and `None` if any turn was sampled without logprobs.
+
+    With `history="sampled"`, each prompt goes on from the sampled ids. With `"template"`, a new
+    sequence begins wherever the template would write the history otherwise.
     """
+
+    token_ids: list[int]
+    loss_mask: list[int]
+    logprobs: list[float] | None
+    prompt_length: int
 
     def __init__(
         self,
@@ -24,14 +45,31 @@ class Conversation:
         *,
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        history: Literal["sampled", "template"] = "sampled",
+        escape_control_tokens: bool = False,
     ) -> None:
-        self._checkpoint, self._template = checkpoint, (tools, chat_template_kwargs)
-        request = Request(prompt, tools=tools, chat_template_kwargs=chat_template_kwargs)
-        self.token_ids = checkpoint.render(request)
-        self.prompt_length = len(self.token_ids)
-        self.loss_mask = [0] * self.prompt_length
-        self.logprobs: list[float] | None = [0.0] * self.prompt_length
-        self._messages = [each for each in prompt if isinstance(each, Mapping)]
+        if history not in ("sampled", "template"):
+            raise SettingError(f'history should be "sampled" or "template", not {quote(history)}.')
+        self._checkpoint, self._follows_template = checkpoint, history == "template"
+        self._template: dict[str, Any] = {
+            "tools": tools,
+            "chat_template_kwargs": chat_template_kwargs,
+            "escape_control_tokens": escape_control_tokens,
+        }
+        self._earlier: list[TokenSequence] = []
+        self._begin(checkpoint.render(Request(prompt, **self._template)))
+        self.messages = [dict(each) for each in map(as_mapping, prompt) if each is not None]
+
+    @property
+    def sequences(self) -> list[TokenSequence]:
+        """Each sampled token is in the loss of exactly one. The last is the current one."""
+        logprobs = None if self.logprobs is None else self.logprobs[:]
+        current = TokenSequence(self.token_ids[:], self.loss_mask[:], logprobs, self.prompt_length)
+        return [*self._earlier, current]
+
+    def request(self, params: ParamsLike = None, **settings: Any) -> Request:
+        """The next turn's request, with the tools. It also takes `tool_choice` and its kin."""
+        return Request(self.token_ids, params, tools=self._template["tools"] or [], **settings)
 
     def extend(self, completion: Completion, then: str | Messages | Mapping[str, Any] = ()) -> None:
         """Add the completion's tokens, and then text as it is, or messages through the template."""
@@ -39,21 +77,41 @@ class Conversation:
             raise PromptError(
                 "The completion was not generated from this conversation's token_ids. Use those."
             )
-        messages = [] if isinstance(then, str) else [then] if isinstance(then, Mapping) else [*then]
+        is_one = as_mapping(then) is not None
+        given: list[Any] = [] if isinstance(then, str) else [then] if is_one else [*then]
+        if given and not self.messages:
+            raise PromptError("This conversation did not begin with messages. Extend it with text.")
+        chat_format, messages = self._checkpoint.chat_format, self._with_turn(completion, given)
         inserted = self._checkpoint.encode(then) if isinstance(then, str) else []
-        if messages:
-            if not self._messages:
-                raise PromptError(
-                    "This conversation did not begin with messages. Extend it with text."
-                )
-            last = (completion.token_ids or self.token_ids)[-1]
-            around = self._messages, messages, *self._template
-            inserted = tokens_after_turn(self._checkpoint, last, *around)
-            self._messages += [{"role": "assistant", "content": completion.text}, *messages]
-        sampled = len(completion.token_ids)
-        self.token_ids = [*self.token_ids, *completion.token_ids, *inserted]
-        self.loss_mask += [1] * sampled + [0] * len(inserted)
+        sampled, anew = [*self.token_ids, *completion.token_ids], None
+        if given:
+            inserted = chat_format.bridge(sampled, messages, given, **self._template)
+        if given and self._follows_template:
+            anew = chat_format.render([*messages, *given], **self._template)
+            is_same = len(set(map(self._checkpoint.bytes_of, (anew, sampled + inserted)))) == 1
+            anew, inserted = (None, inserted) if is_same else (anew, [])
+
+        self.messages = [*messages, *(dict(as_mapping(each) or {}) for each in given)]
+        self.token_ids = sampled + inserted
+        self.loss_mask += completion.loss_mask + [0] * len(inserted)
         if self.logprobs is None or completion.logprobs is None:
             self.logprobs = None
         else:
             self.logprobs += completion.logprobs + [0.0] * len(inserted)
+        if anew:
+            self._earlier = self.sequences
+            self._begin(anew)
+
+    def _begin(self, token_ids: list[int]) -> None:
+        self.token_ids, self.prompt_length = token_ids, len(token_ids)
+        self.loss_mask = [0] * self.prompt_length
+        self.logprobs = [0.0] * self.prompt_length
+
+    def _with_turn(self, completion: Completion, then: list[Any]) -> list[dict[str, Any]]:
+        if not self.messages:
+            return []
+        # A result shows that there are tools, though a system message may be all that lists them.
+        has_results = any((as_mapping(each) or {}).get("role") == "tool" for each in then)
+        tools = self._template["tools"] or (None if has_results else [])
+        message = self._checkpoint.chat_format.parse(completion, tools=tools)
+        return [*self.messages, message.to_dict()]

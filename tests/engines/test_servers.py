@@ -167,8 +167,27 @@ def test_endstop_serve_with_live_engines(server, probe_folder, probe_checkpoint)
                     (c["finish_reason"], c["stop_reason"]) for c in choices if c["finish_reason"]
                 ]
                 assert ending == (staged.expected.finish_reason, staged.expected.stop_reason)
+            check_reasoning_around_vllms_route(ours, Served(server.url), probe)
     else:
         pytest.skip("two engines are enough for this")
+
+
+def check_reasoning_around_vllms_route(ours, vllm, probe):
+    for staged in (Staged(c, probe) for c in CASES if c.group in ("reasoning", "repetition")):
+        body = {"prompt": staged.prompt, **staged.settings, "return_token_ids": True}
+        [choice] = ours.in_three_calls(vllm, "/v1/completions", body)["choices"]
+        if held_back := staged.settings.keys() & {"regex", "thinking_budget"}:
+            assert held_back <= set(choice["approximate"])
+        else:
+            assert (choice["token_ids"], choice["text"]) == (
+                staged.expected.token_ids,
+                staged.expected.text,
+            )
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"properties": {}}}}]
+    body = {"messages": [{"role": "user", "content": "Hi"}], "tools": tools, "temperature": 0}
+    body |= {"tool_choice": {"type": "function", "function": {"name": "f"}}}
+    [choice] = ours.in_three_calls(vllm, "/v1/chat/completions", body)["choices"]
+    assert choice["message"]["tool_calls"][0]["function"] == {"name": "f", "arguments": "{}"}
 
 
 FOUND_AS_IT_IS = {

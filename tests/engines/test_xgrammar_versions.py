@@ -9,11 +9,14 @@ import sys
 import jsonschema
 import pytest
 
+from endstop import Request
 from endstop.grammar.compiled import Compiler
 from endstop.grammar.ebnf import has_unicode_ranges, one_token_of, with_endings
+from endstop.prepare import prepare
 from testbed.install import install
 from tests.engines import older_xgrammar
 from tests.grammar.random_grammars import TEXTS, random_grammar
+from tests.support.families import TOOLS, USER, as_sampled, call, checkpoint_of
 from tests.support.models import TOOL
 
 SCHEMA = {
@@ -73,6 +76,24 @@ CASES = [
         for bounds in ("{0}", "{16}", "{16,}", "{0,130}", "{0,129}", "{17,130}", "{130,}", "{131,}")
     ],
 ]
+
+
+def call_case(name):
+    """A family's grammar of strict calls, with turns that keep it and that break it."""
+    checkpoint, strict = (
+        checkpoint_of(name, has_ids=False),
+        [{"function": TOOLS[0]["function"] | {"strict": True}}],
+    )
+    source = prepare(checkpoint, 1 << 20, Request([USER], tools=strict)).resolved.grammar
+    turns = [{"tool_calls": [call(each)]} for each in ({"count": 1, "text": "é<"}, {"count": "x"})]
+    texts = [
+        as_sampled(name, {"role": "assistant", "content": "", "reasoning_content": "<"} | t)
+        for t in turns
+    ]
+    return "grammar", source, [checkpoint.text_of(checkpoint.encode(text)[:-1]) for text in texts]
+
+
+CASES += map(call_case, ("qwen3", "qwen3_5_think", "deepseekv3", "gptoss", "gemma4_v10"))
 REQUESTS = [
     {"regex": r"(\w+\s?){1,200}", "seed": 0, "n": 2},
     {"regex": r"\s{4}\S{4}[\S]((((a{1,15}){1,15}){1,15}){1,15}){1,15}", "seed": 0, "n": 2},

@@ -129,7 +129,7 @@ def test_a_bad_constraint_names_its_setting(tiny, constraint):
 def test_large_grammars_leave_room_to_compile_a_small_one(byte_checkpoint, monkeypatch):
     release, compile_now = threading.Event(), Compiler.compile
 
-    def compile_slowly(self, setting, source):
+    def compile_slowly(self, setting, source, lead):
         assert source == "small" or release.wait(60)
         return compile_now(self, setting, source[:5])
 
@@ -180,7 +180,7 @@ def test_a_compiled_grammar_gives_the_garbage_collector_little_to_walk(byte_chec
 def test_a_slow_compile_runs_once_and_stalls_no_one(byte_checkpoint, monkeypatch):
     release, compiled, compile_now = threading.Event(), [], Compiler.compile
 
-    def compile_slowly(self, setting, source):
+    def compile_slowly(self, setting, source, lead):
         compiled.append(source)
         assert source != "slow" or release.wait(60)
         return compile_now(self, setting, source)

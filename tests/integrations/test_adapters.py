@@ -1,5 +1,6 @@
 import asyncio
 import runpy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from endstop import LLM
 from endstop.integrations.nemo_rl import NemoGeneration
 from endstop.integrations.trl import rollout_func
 from tests.engines.behaviours import script
+from tests.support.scripted import ScriptedBackend
 
 
 def test_nemo_rl_batches(probe_checkpoint):
@@ -81,3 +83,14 @@ def test_lm_eval_gets_the_answers_of_its_own_hf_model(pinned_smol):
     assert " Paris" in ours[0]
     for (logprob, is_greedy), expected in zip(ours[1], theirs[1], strict=True):
         assert (logprob, is_greedy) == (pytest.approx(expected[0], abs=1e-3), expected[1])
+
+
+@pytest.mark.parametrize("closer", ["</think>", "[done]"])
+def test_lm_evals_stops_wait_for_the_end_of_the_reasoning(byte_checkpoint, closer):
+    from endstop.integrations.lm_eval import EndstopLM
+
+    backend = ScriptedBackend([*f"<think>a\n\nb{closer} 42\n\nmore".encode(), 256])
+    asked = SimpleNamespace(args=("Q:", {"until": ["\n\n"], "max_gen_toks": 99}))
+    with LLM(byte_checkpoint, backend) as llm:
+        assert EndstopLM(llm, think_end_token=closer).generate_until([asked]) == ["42"]
+        assert EndstopLM(llm).generate_until([asked]) == ["<think>a"]

@@ -6,10 +6,12 @@ from typing import Any
 from endstop.contract.completion import Completion, Delta, TopLogprobs
 from endstop.contract.errors import EngineError, PromptError, engine_fault
 from endstop.contract.sample import Chunk, Sample
-from endstop.contract.stop_matcher import StopMatcher
+from endstop.contract.stop_matcher import StopMatcher, StopState
 from endstop.contract.support import Verdict
 from endstop.contract.token_columns import TokenColumns
 from endstop.contract.vocabulary import Vocabulary
+
+_IN_DELTAS_TOO = [name for name in Delta.__slots__ if name in Completion.__dataclass_fields__]
 
 
 class CompletionBuilder:
@@ -17,7 +19,8 @@ class CompletionBuilder:
 
     def __init__(self, vocabulary: Vocabulary, sample: Sample) -> None:
         self.sample = sample
-        self.matcher = StopMatcher(vocabulary, sample.params)
+        state = StopState(reasoning=sample.reasoning.start) if sample.reasoning else None
+        self.matcher = StopMatcher(vocabulary, sample.params, state)
         self._columns = TokenColumns([])
         self._seed, self._logprobs_mode = sample.params.seed, sample.params.logprobs_mode
         self._approximate: list[str] = []
@@ -33,7 +36,8 @@ class CompletionBuilder:
             self._logprobs_mode = aborted.logprobs_mode
         columns = aborted.token_ids, aborted.logprobs, aborted.top_logprobs
         prompt_columns = aborted.prompt_logprobs, aborted.prompt_top_logprobs
-        self.add(Chunk(*columns, *prompt_columns, aborted.extra))
+        inserted: list[bool | None] = [not sampled for sampled in aborted.loss_mask]
+        self.add(Chunk(*columns, *prompt_columns, aborted.extra, inserted=inserted))
 
     def remainder(self) -> Sample:
         """The sample, with what is recorded as its output so far."""
@@ -49,15 +53,15 @@ class CompletionBuilder:
 
     def add(self, chunk: Chunk) -> Delta:
         """Keep the chunk's tokens up to the end of the sequence."""
-        params, before = self.sample.params, len(self._columns.token_ids)
+        params, before = self.sample.params, len(self.matcher.token_ids)
         try:
             text = self.matcher.feed(chunk.token_ids)
         except PromptError as error:
             raise EngineError(f"{error} Is the engine serving another model?") from None
         check_logprobs(chunk, params.logprobs)
-        if self.matcher.finish_reason:
-            chunk = chunk.head(len(self.matcher.token_ids) - before)
         self._columns.extend(chunk)
+        if self.matcher.finish_reason:
+            self._columns = self._columns.sliced(0, len(self.matcher.token_ids))
         if self._prompt_logprobs is None and params.prompt_logprobs is not None:
             self._prompt_logprobs = chunk.prompt_logprobs
             if params.prompt_logprobs:
@@ -74,7 +78,8 @@ class CompletionBuilder:
 
     def end(self) -> Delta:
         """The delta that ended the sample. One that has not ended is aborted."""
-        return self._last_delta or self._delta(self.matcher.abort(), len(self.matcher.token_ids))
+        before = len(self.matcher.token_ids)
+        return self._last_delta or self._delta(self.matcher.abort(), before)
 
     def content(self) -> tuple[list[int], int]:
         """What a grammar judges: the ids but for a stop id, and the bytes that a stop cuts off."""
@@ -86,8 +91,9 @@ class CompletionBuilder:
         sample, matcher = self.sample, self.matcher
         assert matcher.finish_reason is not None
         whole, versions = self._delta(matcher.text, 0), self._columns.version_ranges()
-        return Completion(
-            **{name: getattr(whole, name) for name in Delta.__slots__ if name != "completion"},
+        by_position = {"weight_versions": versions, "inserted": whole.inserted}
+        completion = Completion(
+            **{name: getattr(whole, name) for name in _IN_DELTAS_TOO},
             finish_reason=matcher.finish_reason,
             stop_reason=matcher.stop_reason,
             prompt_token_ids=sample.prompt_token_ids,
@@ -95,21 +101,26 @@ class CompletionBuilder:
             prompt_top_logprobs=self._prompt_top_logprobs,
             seed=self._seed,
             grammar_complete=grammar_complete if sample.params.constraint else None,
-            extra=self._extra | ({"weight_versions": versions} if versions else {}),
+            extra=self._extra | {name: each for name, each in by_position.items() if each},
             params=sample.params,
         )
+        if sample.reply:
+            completion.reply_reader = sample.reply
+        return completion
 
     def _delta(self, text: str, start: int) -> Delta:
         columns, top_count = self._columns, self.sample.params.logprobs
+        stop = len(self.matcher.token_ids)  # it may be holding the last few back
         return Delta(
             text=text,
-            token_ids=columns.token_ids[start:],
-            logprobs=None if top_count is None else (columns.logprobs or [])[start:],
-            top_logprobs=(columns.top_logprobs or [])[start:] if top_count else None,
+            token_ids=columns.token_ids[start:stop],
+            logprobs=None if top_count is None else (columns.logprobs or [])[start:stop],
+            top_logprobs=(columns.top_logprobs or [])[start:stop] if top_count else None,
             request_index=self.sample.request_index,
             index=self.sample.index,
             logprobs_mode=self._logprobs_mode,
             approximate=self._approximate[:],
+            inserted=columns.inserted_positions(start) if columns.inserted else [],
         )
 
 

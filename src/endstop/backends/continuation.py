@@ -122,13 +122,18 @@ def lease_from(backend: Backend, job: Job) -> AbstractAsyncContextManager[Lease]
     return nullcontext(Lease(backend, job))
 
 
-async def continuation(backend: Backend, job: Job) -> AsyncGenerator[Chunk, None]:
-    """Yield verdicts and tokens, leg after leg, until the caller closes this at the end."""
+async def continuation(
+    backend: Backend, job: Job, planned: bool = False
+) -> AsyncGenerator[Chunk, None]:
+    """Yield verdicts and tokens, leg after leg, until the caller closes this at the end.
+
+    `planned` says that the output so far ends where it would in a replay too.
+    """
     sample, output = job.sample, list(job.sample.output_token_ids)
     seed = own_seed = sample.params.seed
     # Most engines restart their noise with each request, so each leg needs a seed of its own.
     derives_seeds = sample.params.temperature > 0 and not backend.replays_seeds
-    interrupted, back_off = bool(output), None
+    interrupted, back_off = bool(output) and not planned, None
     while True:
         if interrupted and derives_seeds and own_seed is not None:
             seed = resume_seed(own_seed, len(output))

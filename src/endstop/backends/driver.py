@@ -4,19 +4,19 @@ import asyncio
 import warnings
 from collections.abc import Callable
 from contextlib import aclosing
-from typing import TYPE_CHECKING
+from functools import partial
 
 from endstop.backends.completion_builder import CompletionBuilder
-from endstop.backends.continuation import continuation
+from endstop.backends.phases import in_phases
 from endstop.backends.protocol import Backend, Job
 from endstop.contract.completion import Completion, Delta
 from endstop.contract.errors import ApproximateWarning, RefusedError, as_engine_errors
+from endstop.contract.message import Message, MessageStream
 from endstop.contract.support import Support, Verdict
 from endstop.contract.vocabulary import Vocabulary
 from endstop.grammar.cache import GrammarCache
-
-if TYPE_CHECKING:
-    from endstop.grammar.compiled import Grammar
+from endstop.grammar.grammar import Grammar
+from endstop.off_loop import off_loop
 
 DeltaSink = Callable[[Delta], None]
 _JUDGING_SECONDS_AFTER_ABORT = 5.0  # or each of `n` might use up a validation's budget in turn
@@ -35,11 +35,13 @@ class Driver:
         self, builder: CompletionBuilder, sink: DeltaSink | None, is_aborted: Callable[[], bool]
     ) -> Completion:
         """Generate to the end. A cancel while `is_aborted()` ends the sample as `abort`."""
-        grammar = None
+        grammar, sample = None, builder.sample
+        if sink and sample.reply and sample.reply.is_chat:
+            sink = partial(_with_message, sink, sample.reply.stream(sample.index))
         try:
             with as_engine_errors(self._backend.name):
                 if not is_aborted():
-                    grammar = await self._grammars.get(builder.sample.params)
+                    grammar = await self._grammars.get(sample.params, sample.reasoning)
                     job = Job(builder.remainder(), grammar, sink is not None, self._strict)
                     if not builder.matcher.finish_reason:  # a resumed sample may be at its end
                         await self._generate(job, builder, sink)
@@ -48,15 +50,16 @@ class Driver:
                 raise
         last = builder.end()
         is_complete = await _judge(grammar, builder, is_aborted) if grammar else False
-        last.completion = builder.completion(is_complete)
+        done = last.completion = builder.completion(is_complete)
         if sink:
             sink(last)
-        return last.completion
+        return done
 
     async def _generate(self, job: Job, builder: CompletionBuilder, sink: DeltaSink | None) -> None:
         """Until the sample ends or the engine aborts it. The last delta is left to `run`."""
-        grammar_verdicts = job.grammar.verdicts if job.grammar else []
-        async with aclosing(continuation(self._backend, job)) as chunks:
+        grammar_verdicts = [*job.grammar.verdicts] if job.grammar else []
+        grammar_verdicts += job.sample.reply.verdicts if job.sample.reply else ()
+        async with aclosing(in_phases(self._backend, job)) as chunks:
             async for chunk in chunks:
                 if chunk.verdicts or grammar_verdicts:
                     for verdict in (*chunk.verdicts, *grammar_verdicts):
@@ -87,11 +90,26 @@ class Driver:
         builder.note_approximate(verdict)
 
 
+def _with_message(sink: DeltaSink, stream: MessageStream, delta: Delta) -> None:
+    finish_reason = delta.completion.finish_reason if delta.completion else None
+    delta.message = stream.feed(delta.token_ids, finish_reason)
+    sink(delta)
+
+
+async def _is_complete(grammar: Grammar, builder: CompletionBuilder) -> bool:
+    if not await grammar.judge(*builder.content()):
+        return False
+    reply = builder.sample.reply
+    if not (reply and reply.verdicts):
+        return True
+    return await off_loop(lambda: reply.validates(builder.completion(True).message or Message()))
+
+
 async def _judge(
-    grammar: "Grammar", builder: CompletionBuilder, is_aborted: Callable[[], bool]
+    grammar: Grammar, builder: CompletionBuilder, is_aborted: Callable[[], bool]
 ) -> bool:
     """Whether the output is known to satisfy the grammar. An abort meanwhile loses no tokens."""
-    judging = asyncio.ensure_future(grammar.judge(*builder.content()))
+    judging = asyncio.ensure_future(_is_complete(grammar, builder))
     try:
         while True:
             try:

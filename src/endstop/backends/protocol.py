@@ -3,16 +3,14 @@
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from endstop.checkpoint import Checkpoint
 from endstop.contract.errors import RefusedError
 from endstop.contract.params import SamplingParams
 from endstop.contract.sample import Chunk, Sample
 from endstop.contract.support import Verdict
-
-if TYPE_CHECKING:
-    from endstop.grammar.compiled import Grammar
+from endstop.grammar.grammar import Grammar
 
 
 @dataclass(frozen=True)
@@ -31,9 +29,10 @@ class Job:
     """One sample for a backend to generate, with its compiled grammar."""
 
     sample: Sample
-    grammar: "Grammar | None" = None
+    grammar: Grammar | None = None
     streamed: bool = False  # whether someone is waiting for each token
     strict: bool = False  # whether to emulate exactly even at the cost of a request for each token
+    goes_on_later: bool = False  # whether a later job may carry on from this one's output
 
 
 Weights = Path | Mapping[str, Any]  # a folder, or tensors by name

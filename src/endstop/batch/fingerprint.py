@@ -8,11 +8,13 @@ from typing import Any, Self
 
 from endstop.batch.row import RawRow
 from endstop.checkpoint.files import METADATA_FILES
-from endstop.contract.layers import stack
-from endstop.contract.params import SamplingParams
+from endstop.contract.layers import is_neutral, stack
+from endstop.contract.params import FIRST_RELEASE_SETTINGS, SamplingParams
 
 _MODEL_ARGUMENTS = ("revision", "served_model_name")
-_OTHER_ARGUMENTS = ("backend", "dtype", "chat_template", "checkpoint_defaults", "max_model_len")
+_OTHER_ARGUMENTS = (
+    *("backend", "dtype", "chat_template", "checkpoint_defaults", "max_model_len", "chat_format"),
+)
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 _SAMPLES_A_FILE, _SAMPLE_BYTES = 256, 4096
 
@@ -30,7 +32,10 @@ class JobIdentity:
             return {name: llm_arguments[name] for name in names if llm_arguments.get(name)}
 
         model = [_contents_or_name(llm_arguments["model"]), given(_MODEL_ARGUMENTS)]
-        settings = [stack(llm_arguments["params"], params).given(), given(_OTHER_ARGUMENTS)]
+        stacked = stack(llm_arguments["params"], params).given().items()
+        # A job that was begun before a setting existed goes on with that setting at its default.
+        kept = {k: v for k, v in stacked if k in FIRST_RELEASE_SETTINGS or not is_neutral(k, v)}
+        settings = [kept, given(_OTHER_ARGUMENTS)]
         return cls(*(_hash(json.dumps(each, default=str), 16) for each in (model, settings)))
 
     def fingerprint(self, number: int, raw: RawRow) -> str:

@@ -18,7 +18,10 @@ PROMPT_COLUMNS = ("prompt", "messages", "prompt_token_ids")
 _CHAT_COLUMNS = ("tools", "chat_template_kwargs")
 KNOWN_COLUMNS = frozenset({"id", *PROMPT_COLUMNS, *_CHAT_COLUMNS, *SETTING_SPELLINGS})
 
-_STRUCTURED = {*_CHAT_COLUMNS, "messages", "prompt_token_ids", "logit_bias", "extra", "choice"}
+_STRUCTURED = {
+    *(*_CHAT_COLUMNS, "messages", "prompt_token_ids"),
+    *("logit_bias", "extra", "choice", "repetition_detection"),
+}
 _TEXT_OR_LIST = {"stop", "bad_words"}
 _VERBATIM = {"id", "prompt", "regex", "grammar", "json_schema", "cache_salt"}
 _NOT_GIVEN = {"null", "none"}

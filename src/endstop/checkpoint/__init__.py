@@ -1,4 +1,4 @@
-"""A checkpoint's metadata: EOS ids, token bytes and chat rendering. No weights and no torch.
+"""A checkpoint's metadata: EOS ids, token bytes and its chat format. No weights and no torch.
 
 `Checkpoint.load` reads the tokenizer and the config files. It joins the EOS ids from all of them,
 and works out each token's bytes, which are what stop strings match.

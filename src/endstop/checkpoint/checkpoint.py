@@ -1,18 +1,20 @@
 """`Checkpoint`: all that Endstop knows of a model short of its weights."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
+from endstop.chat import ChatFormat
+from endstop.chat.recognition import FamilyLike, given_family
 from endstop.checkpoint import files
-from endstop.checkpoint.chat import render_chat
 from endstop.checkpoint.eos import eos_sources
 from endstop.checkpoint.token_bytes import read_token_bytes, special_token_ids
 from endstop.contract.bad_words import BadWordIds
 from endstop.contract.errors import CheckpointError, ContextLengthError, PromptError, SettingError
+from endstop.contract.markers import Markers
 from endstop.contract.names import quote
 from endstop.contract.params import FILTERS, SamplingParams
 from endstop.contract.request import Prompt, Request
@@ -31,6 +33,8 @@ class Checkpoint(Vocabulary):
     """A model's tokenizer and metadata. `eos_sources` says where each EOS id is declared."""
 
     _last_bad_words: tuple[Sequence[str], BadWordIds] = (), BadWordIds()
+    _family: FamilyLike | None = None  # as the user gave it
+    _chat_format: tuple[Any, ChatFormat] | None = None  # with the template that it was made for
 
     def __init__(
         self, model: str, folder: Path, revision: str | None, trust_remote_code: bool
@@ -58,14 +62,29 @@ class Checkpoint(Vocabulary):
         revision: str | None = None,
         trust_remote_code: bool = False,
         chat_template: str | None = None,
+        chat_format: FamilyLike | None = None,
     ) -> Self:
         """Read a hub name or a folder. The checkpoint's own code runs only if trusted."""
         name = os.path.expanduser(model)
+        family = None if chat_format is None else given_family(chat_format)
         folder = files.metadata_folder(name, revision, with_code=trust_remote_code)
         checkpoint = cls(name, folder, revision, trust_remote_code)
         if chat_template is not None:
             checkpoint.tokenizer.chat_template = chat_template
+        checkpoint._family = family
         return checkpoint
+
+    @property
+    def chat_format(self) -> ChatFormat:
+        """How its chats are rendered, read and bridged."""
+        template = self.tokenizer.chat_template  # which users replace
+        if self._chat_format is None or self._chat_format[0] is not template:
+            self._chat_format = template, ChatFormat(self, self._family)
+        return self._chat_format[1]
+
+    @property
+    def markers(self) -> Markers:
+        return self.chat_format.markers
 
     @property
     def context_length(self) -> int | None:
@@ -117,11 +136,15 @@ class Checkpoint(Vocabulary):
             raise PromptError(
                 f"A prompt is text, token ids or a list of messages, not {quote(content)}."
             )
-        if content and isinstance(content[0], Mapping):
-            text = render_chat(self.tokenizer, content, request.tools, request.chat_template_kwargs)
-            # The template writes BOS itself if the model wants one.
-            token_ids = self.encode_within(context_length, text)
-        elif request.tools or request.chat_template_kwargs:
+        if request.has_messages:
+            token_ids = self.chat_format.render(
+                content,
+                tools=request.tools,
+                chat_template_kwargs=request.chat_template_kwargs,
+                escape_control_tokens=request.escape_control_tokens,
+                context_length=context_length,
+            )
+        elif request.chat_template_kwargs or (request.tools and isinstance(content, str)):
             raise PromptError("tools and chat_template_kwargs need a prompt of chat messages.")
         elif isinstance(content, str):
             bos = self.tokenizer.bos_token
@@ -134,10 +157,7 @@ class Checkpoint(Vocabulary):
         return self._checked(token_ids)
 
     def encode(self, text: str, add_bos: bool = False) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise PromptError(f"The text has a lone surrogate at offset {error.start}.") from None
+        self.check_text(None, text)
         return list(self.tokenizer.encode(text, add_special_tokens=add_bos, verbose=False))
 
     def encode_within(
@@ -147,6 +167,15 @@ class Checkpoint(Vocabulary):
         if context_length is not None:
             self._check_beginning(text, context_length)
         return self.encode(text, add_bos)
+
+    def check_text(self, context_length: int | None, text: str) -> None:
+        """Refuse what `encode_within` would, for a text that is encoded in another way."""
+        if context_length is not None:
+            self._check_beginning(text, context_length)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise PromptError(f"The text has a lone surrogate at offset {error.start}.") from None
 
     def bad_word_ids(self, words: Sequence[str]) -> BadWordIds:
         """As in vLLM: each word's tokens, and those after a space if they are as many."""
@@ -187,6 +216,9 @@ class Checkpoint(Vocabulary):
                     f"{self.model_vocab_size:,}. Encode it with this model's tokenizer."
                 )
         return list(map(int, token_ids))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_chat_format": None}  # its caches can't be pickled
 
     def __repr__(self) -> str:
         return f"Checkpoint({self.model!r})"

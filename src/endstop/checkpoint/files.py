@@ -6,9 +6,10 @@ from typing import Any
 
 from endstop.contract.errors import CheckpointError
 
+_TEKKEN = "tekken.json"
 METADATA_FILES = [
     *("config.json", "generation_config.json", "tokenizer*", "special_tokens_map.json"),
-    *("added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "tekken.json"),
+    *("added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", _TEKKEN),
     *("*.jinja", "chat_template.json"),
 ]
 
@@ -52,10 +53,31 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        if (folder / _TEKKEN).exists():
+            tokenizer = _tekken_tokenizer(folder, trust_remote_code)
+        else:
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:
         raise CheckpointError(f"Cannot load the tokenizer in {folder}: {error}") from error
     # With a config.json alone, transformers builds a tokenizer that has only special tokens.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise CheckpointError(f"{folder} has no tokenizer files. Add its tokenizer.json.")
+    return tokenizer
+
+
+def _tekken_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
+    """The same tokenizer with or without mistral-common, whose own has no Jinja template."""
+    from transformers import AutoTokenizer
+
+    if (folder / "tokenizer.json").exists():
+        # The regex in many of these files splits text otherwise than tekken.json's does.
+        options = {"trust_remote_code": trust_remote_code, "fix_mistral_regex": True}
+        return AutoTokenizer.from_pretrained(folder, **options)
+    from tokenizers.processors import TemplateProcessing
+    from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+    template = read_json(folder / "tokenizer_config.json").get("chat_template")
+    tokenizer = convert_tekken_tokenizer(str(folder / _TEKKEN), template)
+    bos = tokenizer.bos_token, tokenizer.bos_token_id
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(f"{bos[0]} $A", None, [bos])
     return tokenizer

@@ -61,6 +61,8 @@ def _setting_flag(name: str) -> Flag:
         "grammar": Flag(str, meaning, "EBNF|@FILE", _text_or_file),
         "regex": Flag(str, meaning, "REGEX"),
         "cache_salt": Flag(str, meaning, "TEXT"),
+        "repetition_detection": Flag(str, meaning, "JSON", _json),
+        **dict.fromkeys(("stop_scope", "constraint_scope"), Flag(str, meaning, "output|answer")),
     }
     return special.get(name) or Flag(int if NEUTRAL[name] is None else type(NEUTRAL[name]), meaning)
 
@@ -80,6 +82,9 @@ MODEL_FLAGS = {
     "revision": Flag(str, "The hub branch, tag or commit."),
     "trust_remote_code": Flag(bool, "Let the checkpoint's own Python code run."),
     "chat_template": Flag(str, "A chat template to use.", "JINJA|@FILE", _text_or_file),
+    "chat_format": Flag(
+        str, "The model's family, if it is not found.", "NAME|@FILE", _text_or_file
+    ),
     "device": Flag(str, "auto, cpu, cuda or cuda:N, for the embedded engine."),
     "dtype": Flag(str, "auto, float32, bfloat16 or float16."),
     "draft": Flag(str, "Speculate by prompt lookup, or with a small model.", "lookup|MODEL"),
@@ -150,5 +155,11 @@ def llm_arguments(model: str | None, model_options: dict[str, Any]) -> dict[str,
 
 
 def load_checkpoint(arguments: dict[str, Any]) -> Checkpoint:
-    names = arguments.keys() & {"model", "revision", "trust_remote_code", "chat_template"}
+    names = arguments.keys() & {
+        "model",
+        "revision",
+        "trust_remote_code",
+        "chat_template",
+        "chat_format",
+    }
     return Checkpoint.load(**{name: arguments[name] for name in names})

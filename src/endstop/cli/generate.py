@@ -101,7 +101,8 @@ def _show(delta: Delta, as_json: bool, seconds: float) -> None:
 
 def _ending(completion: Completion) -> str:
     stop = completion.stop_reason
-    cause = {"length": "the token limit", "abort": "cancelled"}.get(completion.finish_reason)
+    causes = {"length": "the token limit", "repetition": "a pattern repeats", "abort": "cancelled"}
+    cause = causes.get(completion.finish_reason)
     cause = cause or (f"the string {stop!r}" if isinstance(stop, str) else f"token id {stop}")
     parts = [f"{completion.finish_reason}: {cause}"]
     if completion.grammar_complete is False:

@@ -34,6 +34,13 @@ class RequestParams(StrEnum):
     ENFORCE = "enforce"
 
 
+class History(StrEnum):
+    """What a chat's prompt is where the template would write an earlier turn otherwise."""
+
+    SAMPLED = "sampled"
+    TEMPLATE = "template"
+
+
 @flags.with_flags(model_options=flags.MODEL_FLAGS, settings=flags.SETTING_FLAGS)
 def serve(
     model: Annotated[str | None, typer.Argument(help="A hub name or a folder.")] = None,
@@ -48,7 +55,13 @@ def serve(
     render_only: Annotated[
         bool, typer.Option("--render-only", help="Render and derender with a tokenizer alone.")
     ] = False,
-    reasoning: Annotated[bool, typer.Option(help="Split <think> off a chat's content.")] = True,
+    reasoning: Annotated[bool, typer.Option(help="Split reasoning off a chat's content.")] = True,
+    history: Annotated[
+        History, typer.Option(help="Keep the ids that messages carry, or follow the template.")
+    ] = History.SAMPLED,
+    escape_control_tokens: Annotated[
+        bool, typer.Option(help="Encode control tokens that messages spell as plain text.")
+    ] = False,
     api_key: Annotated[
         str | None, typer.Option(envvar="ENDSTOP_SERVER_API_KEY", help="The key that clients need.")
     ] = None,
@@ -81,7 +94,14 @@ def serve(
     checkpoint = llm.checkpoint if llm else flags.load_checkpoint(arguments)
     lowest = [checkpoint.sampling_defaults] if arguments["checkpoint_defaults"] else []
     params, *validation = (layers.stack(*lowest, config, flagged) for config in configs)
-    policy = Policy(params, next(iter(validation), None), request_params == "enforce", reasoning)
+    policy = Policy(
+        params,
+        next(iter(validation), None),
+        enforce=request_params == "enforce",
+        parses_reasoning=reasoning,
+        history="template" if history == "template" else "sampled",
+        escape_control_tokens=escape_control_tokens,
+    )
     name = served_model_name or checkpoint.model
 
     async def run() -> None:

@@ -4,15 +4,24 @@ from copy import copy
 from dataclasses import InitVar, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal
 
+from endstop.contract.message import Message, ReplyReader
 from endstop.contract.params import SamplingParams
 from endstop.contract.values import LogprobsMode
 
-FinishReason = Literal["stop", "length", "abort"]
+FinishReason = Literal["stop", "length", "repetition", "abort"]
 TopLogprobs = dict[int, float]  # by token id, likeliest first
 
 
+class _BesideTheRecord:
+    """In slots, so that `vars` of a completion holds only what its constructor takes."""
+
+    __slots__ = ("_message", "reply_reader")
+    _message: Message | None
+    reply_reader: ReplyReader
+
+
 @dataclass(kw_only=True)
-class Completion:
+class Completion(_BesideTheRecord):
     """One sample. `token_ids` is the record, and `text` is a view of it.
 
     Logprob fields are `None` unless asked for. `params` holds the resolved settings, which
@@ -49,11 +58,40 @@ class Completion:
         """Which weights made which tokens: `{"version", "start", "end"}`, where that is known."""
         return list(self.extra.get("weight_versions", ()))
 
+    @property
+    def inserted(self) -> list[int]:
+        """The positions in `token_ids` of ids that were not sampled: a thinking budget's closer."""
+        return list(self.extra.get("inserted", ()))
+
+    @property
+    def loss_mask(self) -> list[int]:
+        """1 for each sampled token, and 0 for each inserted one."""
+        inserted = set(self.inserted)
+        return [int(position not in inserted) for position in range(len(self.token_ids))]
+
+    @property
+    def message(self) -> Message | None:
+        """The reasoning, content and tool calls. `None` if it was rebuilt from stored fields."""
+        if not hasattr(self, "_message") and hasattr(self, "reply_reader"):
+            stream = self.reply_reader.stream(self.index)
+            self._message = stream.feed(self.token_ids, self.finish_reason)
+        return getattr(self, "_message", None)
+
     def to_dict(self) -> dict[str, Any]:
-        state = self.__getstate__()
+        state = self._own_state()
         return {each.name: state[each.name] for each in fields(self)}
 
     def __getstate__(self) -> dict[str, Any]:
+        """The reader holds the tokenizer, so a chat's message is stored in its place."""
+        is_chat = hasattr(self, "reply_reader") and self.reply_reader.is_chat
+        keeps_message = is_chat or hasattr(self, "_message")
+        return self._own_state() | ({"_message": self.message} if keeps_message else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self, name, value)
+
+    def _own_state(self) -> dict[str, Any]:
         """A pickle or a copy gets a prompt list of its own."""
         return vars(self) | {"prompt_token_ids": copy(self.prompt_token_ids)}
 
@@ -71,3 +109,5 @@ class Delta:
     logprobs_mode: LogprobsMode = "raw"
     approximate: list[str] = field(default_factory=list)  # so far
     completion: Completion | None = None
+    inserted: list[int] = field(default_factory=list)  # positions in the whole output
+    message: Message | None = None  # what it adds to the reply, for a request that is a chat

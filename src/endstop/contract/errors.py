@@ -107,3 +107,7 @@ class GenerationError(EndstopError):
 
 class ApproximateWarning(UserWarning):
     """A setting is honoured only roughly."""
+
+
+class ChatWarning(UserWarning):
+    """A chat is rendered or read in a way that its sender may not expect."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from endstop.contract.errors import SettingError
 from endstop.contract.params import (
+    ABOVE_THE_BACKEND,
     CONSTRAINTS,
     FILTERS,
     NEUTRAL,
@@ -35,6 +36,9 @@ def resolve(*layers: SamplingParams) -> SamplingParams:
     params = SamplingParams(**{k: v for k, v in settings.items() if not is_neutral(k, v)})
     if params.n > params.beam_width > 1:
         raise SettingError(f"n ({params.n}) is above beam_width ({params.beam_width}). Raise that.")
+    if params.beam_width > 1:
+        for name in params.given().keys() & set(ABOVE_THE_BACKEND) - {"constraint_scope"}:
+            raise SettingError(f"Beam search cannot go with {name}. Leave one of them out.")
     return params
 
 
@@ -42,6 +46,8 @@ def is_neutral(name: str, value: Any) -> bool:
     """Whether a value means the same as leaving the setting out."""
     if name == "top_k":
         return value is None or value <= 0
+    if name == "thinking_budget":
+        return value is None or value < 0
     return bool(value == NEUTRAL[name] or (name not in CONSTRAINTS and value in ({}, "")))
 
 

@@ -17,6 +17,8 @@ OTHER_SPELLINGS = {
     "max_completion_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
     "stop_strings": "stop",
+    "thinking_token_budget": "thinking_budget",  # vLLM
+    "max_thinking_tokens": "thinking_budget",  # SGLang
 }
 # Other libraries' names, which are too far from ours for a "Did you mean" to find.
 _INSTEAD = {
@@ -26,7 +28,10 @@ _INSTEAD = {
     "eos_token_id": "stop_token_ids",
     "sampling_params": "the settings themselves, or params",
     "guided_json": "json_schema",
-    **dict.fromkeys(("tools", "chat_template_kwargs"), "it with chat messages, as on a Request"),
+    **dict.fromkeys(
+        ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"),
+        "it with chat messages, as on a Request",
+    ),
 }
 
 
@@ -46,6 +51,8 @@ class Kind(Enum):
     LOGPROBS = auto()
     DISPLAY = auto()  # changes the text, never the token ids
     CACHE = auto()  # changes what the prefix cache shares, never the sampling
+    REASONING = auto()  # this and the next are upheld above the backend, which never sees them
+    REPETITION = auto()
     EXTRA = auto()
 
 
@@ -117,6 +124,14 @@ class SamplingParams(BaseModel):
     """Passed to the engine untouched, for what the contract lacks."""
     cache_salt: Annotated[values.CacheSalt | None, Kind.CACHE] = None
     """Requests share a prefix cache only if their salts are equal."""
+    stop_scope: Annotated[values.Scope, Kind.REASONING] = "output"
+    """Where stop strings match: the whole output, or only the answer after the reasoning."""
+    constraint_scope: Annotated[values.Scope, Kind.REASONING] = "output"
+    """What a constraint covers: the whole output, or only the answer after the reasoning."""
+    thinking_budget: Annotated[Annotated[Integer, Field(ge=-1)] | None, Kind.REASONING] = None
+    """Close the reasoning after this many tokens of it. -1 means off."""
+    repetition_detection: Annotated[values.RepetitionDetection | None, Kind.REPETITION] = None
+    """End a sequence that repeats itself: max_pattern_size, min_pattern_size and min_count."""
 
     def __init__(self, /, **settings: Any) -> None:
         try:
@@ -168,6 +183,7 @@ KINDS = {
 FILTERS, PENALTIES = settings_of_kind(Kind.FILTER), settings_of_kind(Kind.PENALTY)
 CONSTRAINTS = settings_of_kind(Kind.CONSTRAINT)
 SAMPLING_VALUES = settings_of_kind(Kind.TEMPERATURE, Kind.FILTER, Kind.PENALTY, Kind.BIAS)
+ABOVE_THE_BACKEND = settings_of_kind(Kind.REASONING, Kind.REPETITION)
 # New settings go after `extra`. Users' backends may not know them, and their `extra` may hold them.
 FIRST_RELEASE_SETTINGS = SETTINGS[: SETTINGS.index("extra") + 1]
 SETTING_SPELLINGS = {name: name for name in SETTINGS} | OTHER_SPELLINGS

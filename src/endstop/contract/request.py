@@ -16,8 +16,14 @@ Prompt = str | Sequence[int] | Messages
 class Request:
     """Text, token ids or chat messages, with settings that take precedence over all others.
 
-    `tools` and `chat_template_kwargs` go to the chat template.
+    `tools` and `chat_template_kwargs` go to the chat template. Beside token ids, `tools` only say
+    how calls are read and constrained. `tool_choice` and `parallel_tool_calls` are OpenAI's.
     """
+
+    # For a request that an earlier release pickled.
+    tool_choice: str | Mapping[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    escape_control_tokens: bool = False
 
     def __init__(
         self,
@@ -26,15 +32,32 @@ class Request:
         *,
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        escape_control_tokens: bool = False,
         **settings: Any,
     ) -> None:
         self.prompt: Prompt = plain(prompt)
         self.params = as_params(params, **settings)
         self.tools = tools
         self.chat_template_kwargs = chat_template_kwargs
+        self.tool_choice = tool_choice
+        self.parallel_tool_calls = parallel_tool_calls
+        self.escape_control_tokens = escape_control_tokens
+
+    @property
+    def has_messages(self) -> bool:
+        return (
+            isinstance(self.prompt, Sequence) and bool(self.prompt) and is_message(self.prompt[0])
+        )
 
     def __repr__(self) -> str:
         return f"Request({quote(self.prompt)}, {self.params!r})"
+
+
+def is_message(value: Any) -> bool:
+    """A mapping, or an object of OpenAI's SDK."""
+    return isinstance(value, Mapping) or hasattr(value, "model_dump")
 
 
 Prompts = Prompt | Request | Iterable[Prompt | Request]
@@ -50,7 +73,7 @@ def as_requests(prompts: Prompts) -> list[Request]:
             f"A prompt is text, token ids, a list of messages or a Request, not {quote(given)}."
         )
     items = [plain(item) for item in given]
-    if items and isinstance(items[0], Number | Mapping):
+    if items and (isinstance(items[0], Number) or is_message(items[0])):
         items = [items]
     no_settings = SamplingParams()
     return [item if isinstance(item, Request) else Request(item, no_settings) for item in items]

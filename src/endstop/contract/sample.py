@@ -6,8 +6,10 @@ from typing import Any, Self
 
 from endstop.contract.bad_words import BadWordIds
 from endstop.contract.completion import TopLogprobs
+from endstop.contract.message import ReplyReader
 from endstop.contract.model_input import ModelInput
 from endstop.contract.params import SamplingParams
+from endstop.contract.reasoning import PromptReasoning
 from endstop.contract.support import Verdict
 from endstop.contract.token_columns import TokenColumns
 
@@ -24,6 +26,8 @@ class Sample:
     output_token_ids: tuple[int, ...] = ()  # what is already generated, when resuming
     request_index: int = 0
     index: int = 0
+    reasoning: PromptReasoning | None = field(default=None, compare=False, repr=False)  # if needed
+    reply: ReplyReader | None = field(default=None, compare=False, repr=False)
     # Derived from the fields above. A request's samples share it, so the prompt is hashed once.
     model_input: ModelInput = field(default=ModelInput([]), compare=False, repr=False)
 

@@ -21,6 +21,7 @@ class TokenColumns:
     logprobs: list[float] | None = None
     top_logprobs: list[TopLogprobs] | None = None
     weight_versions: list[str | None] | None = field(default=None, kw_only=True)  # None: unknown
+    inserted: list[bool | None] | None = field(default=None, kw_only=True)  # true if not sampled
 
     def sliced(self, start: int, stop: int | None = None) -> Self:
         columns = {name: getattr(self, name) for name in _COLUMNS}
@@ -35,6 +36,10 @@ class TokenColumns:
                 ours += theirs or [None] * len(later.token_ids)
             elif theirs:
                 setattr(self, name, [*[None] * before, *theirs])
+
+    def inserted_positions(self, start: int = 0) -> list[int]:
+        flags = self.inserted or []
+        return [position for position in range(start, len(flags)) if flags[position]]
 
     def set_versions(self, ranges: Iterable[VersionRange]) -> None:
         """Label tokens that are already here, since engines report versions at a request's end."""

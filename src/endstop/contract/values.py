@@ -123,6 +123,23 @@ def _cache_salt(salt: Any) -> str:
     return salt
 
 
+def _repetition_detection(given: Any) -> dict[str, int]:
+    """With vLLM's keys and rules. It is off, and then empty, at a `max_pattern_size` of 0."""
+    keys = ("max_pattern_size", "min_pattern_size", "min_count")
+    if not isinstance(given, Mapping) or given.keys() - set(keys):
+        raise ValueError(f"should be an object with the keys {', '.join(keys)}")
+    longest, shortest, copies = numbers = [plain(given.get(key)) or 0 for key in keys]
+    if not all(type(number) is int and number >= 0 for number in numbers):
+        raise ValueError("should hold whole numbers of 0 or more")
+    if shortest > longest or (copies and given.get("max_pattern_size") is None):
+        raise ValueError("needs a max_pattern_size, of at least its min_pattern_size")
+    if longest > limits.MAX_PATTERN_SIZE:
+        raise ValueError(f"has a max_pattern_size over the limit of {limits.MAX_PATTERN_SIZE:,}")
+    if longest and copies < 2:
+        raise ValueError("needs a min_count of 2 or more")
+    return dict(zip(keys, numbers, strict=True)) if longest else {}
+
+
 def _clamped_bias(bias: float) -> float:
     return min(limits.MAX_LOGIT_BIAS, max(-limits.MAX_LOGIT_BIAS, bias))
 
@@ -132,6 +149,7 @@ def _logprobs_mode(mode: Any) -> Any:
 
 
 LogprobsMode = Literal["raw", "tempered", "processed"]
+Scope = Literal["output", "answer"]
 
 Integer = Annotated[int, BeforeValidator(_number)]
 Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
@@ -143,6 +161,7 @@ _Bias = Annotated[Real, AfterValidator(_clamped_bias)]
 LogitBias = Annotated[dict[TokenId, _Bias], WrapValidator(in_pieces)]
 GrammarSource = Annotated[str, AfterValidator(_grammar_source)]
 CacheSalt = Annotated[str, BeforeValidator(_cache_salt)]
+RepetitionDetection = Annotated[dict[str, int], BeforeValidator(_repetition_detection)]
 JsonSchema = Annotated[dict[str, Any], BeforeValidator(_schema)]
 
 _Strings = Annotated[tuple[str, ...], Field(fail_fast=True)]

@@ -1,7 +1,9 @@
 """What the contract needs to know of a checkpoint's tokens."""
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
+from endstop.contract.markers import Markers
 from endstop.contract.params import SamplingParams
 
 
@@ -25,9 +27,21 @@ class Vocabulary:
             if (text := whole_text(data)) is not None and token not in self.special_token_ids
         }
 
+    @property
+    def markers(self) -> Markers:
+        """`<think>` and `</think>`, as text. A checkpoint has those of its chat format."""
+        return self._default_markers
+
+    @cached_property
+    def _default_markers(self) -> Markers:
+        return Markers(self.token_bytes, self.special_token_ids)
+
     def text_of(self, token_ids: Iterable[int]) -> str:
         """With special tokens shown, and nothing cut."""
-        return b"".join([self.token_bytes[token] for token in token_ids]).decode(errors="replace")
+        return self.bytes_of(token_ids).decode(errors="replace")
+
+    def bytes_of(self, token_ids: Iterable[int]) -> bytes:
+        return b"".join([self.token_bytes[token] for token in token_ids])
 
     def stop_set(self, params: SamplingParams) -> frozenset[int]:
         """The ids that `min_tokens` bans and that a satisfied grammar allows."""

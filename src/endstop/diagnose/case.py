@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Literal
 
+from endstop.contract import repetition
 from endstop.contract.completion import Completion
 from endstop.contract.request import Request
 from endstop.contract.stop_matcher import StopMatcher
@@ -27,13 +28,25 @@ SPECIAL = Role("special")  # a special token that ends nothing
 
 
 @dataclass(frozen=True)
+class Marker:
+    """The reasoning's opener or closer, in as many tokens as the tokenizer needs for it."""
+
+    name: Literal["opener", "closer", "closer's place"]
+
+
+OPENER, CLOSER = Marker("opener"), Marker("closer")
+CLOSERS_PLACE = Marker("closer's place")  # as many other tokens, for an inserted closer to replace
+REPETITION = Role("repetition")  # not a token, but how a case may end
+
+
+@dataclass(frozen=True)
 class NextBest:
     """What the probe says when its scripted token is banned."""
 
     banned: "ScriptToken"
 
 
-ScriptToken = str | bytes | Role | NextBest
+ScriptToken = str | bytes | Role | NextBest | Marker
 
 
 @dataclass(frozen=True)
@@ -70,6 +83,7 @@ class Case:
     output: int | Sequence[ScriptToken]
     text: str | None  # `None` where it depends on the tokenizer
     ends_on: str | Role | bytes | None = None  # a stop string, a stop token, or the limit
+    prompt_ends: Sequence[ScriptToken] = ()  # the prompt's last tokens
 
 
 class Staged:
@@ -84,17 +98,22 @@ class Staged:
             OTHER_EOS: min(checkpoint.eos_token_ids - {eos}, default=None),
             SPECIAL: min(checkpoint.special_token_ids - checkpoint.eos_token_ids, default=None),
         }
-        script = list(map(self.token, case.script))
-        self.prompt = script + [self.token("-")] * (PERIOD - len(script))
+        script, last = self._tokens(case.script), self._tokens(case.prompt_ends)
+        if len(script) + len(last) > PERIOD:
+            raise LeftOutError("the tokenizer's reasoning markers are too long for the probe")
+        self.prompt = script + [self.token("-")] * (PERIOD - len(script) - len(last)) + last
         own = {name: self._value(name, value) for name, value in case.settings.items()}
         self.settings: dict[str, Any] = {"temperature": 0, "max_tokens": 12} | own
         pieces = case.script[: case.output] if isinstance(case.output, int) else case.output
-        token_ids = list(map(self.token, pieces))
-        ending, stop_reason = case.ends_on, None
-        if ending is not None:
+        token_ids = self._tokens(pieces)
+        ending, finish_reason = case.ends_on, "length"
+        stop_reason: str | int | None = None
+        if ending == REPETITION:
+            finish_reason, stop_reason = "repetition", repetition.STOP_REASON
+        elif ending is not None:
+            finish_reason = "stop"
             stop_reason = self._filled(ending) if isinstance(ending, str) else self.token(ending)
         text = self._text_of(token_ids) if case.text is None else self._filled(case.text)
-        finish_reason = "length" if ending is None else "stop"
         self.expected = Outcome(token_ids or None, text, finish_reason, stop_reason)
 
     @property
@@ -105,7 +124,22 @@ class Staged:
     def request(self) -> Request:
         return Request(self.prompt, **self.settings)
 
+    def _tokens(self, pieces: Sequence[ScriptToken]) -> list[int]:
+        spelled = (self._marker(p) if isinstance(p, Marker) else [self.token(p)] for p in pieces)
+        return [token for each in spelled for token in each]
+
+    def _marker(self, marker: Marker) -> list[int]:
+        checkpoint = self._probe.checkpoint
+        form = checkpoint.markers.reasoning
+        if form.answer_opener:
+            raise LeftOutError("its answers have a header, for which the probe has no room")
+        token_ids = checkpoint.chat_format.marker_ids(
+            form.opener if marker == OPENER else form.closer
+        )
+        return [self.token("-")] * len(token_ids) if marker == CLOSERS_PLACE else token_ids
+
     def token(self, piece: ScriptToken) -> int:
+        assert not isinstance(piece, Marker)
         if isinstance(piece, NextBest):
             banned = self.token(piece.banned)
             checkpoint = self._probe.checkpoint
@@ -138,5 +172,5 @@ class Staged:
         return text
 
     def _text_of(self, token_ids: list[int]) -> str:
-        matcher = StopMatcher(self._probe.checkpoint, self.settings)
+        matcher = StopMatcher(self._probe.checkpoint, self.settings, prompt_token_ids=self.prompt)
         return matcher.feed(token_ids) + matcher.abort()

@@ -1,6 +1,16 @@
 """The contract suite: what every backend must give on the probe."""
 
-from endstop.diagnose.case import EOS, OTHER_EOS, SPECIAL, Case, NextBest
+from endstop.diagnose.case import (
+    CLOSER,
+    CLOSERS_PLACE,
+    EOS,
+    OPENER,
+    OTHER_EOS,
+    REPETITION,
+    SPECIAL,
+    Case,
+    NextBest,
+)
 
 # fmt: off
 _COUNT = ["one", " two", " three", " four", " five"]
@@ -10,6 +20,9 @@ _SHOW_STOP = {"include_stop_str_in_output": True}
 _SHOW_SPECIAL = {"skip_special_tokens": False}
 _UNUSED_IDS = [bytes([byte]) for byte in range(100, 250) if byte != ord("~")]
 _FLAG = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"]}
+_STOP_ANSWER = {"stop": ["END"], "stop_scope": "answer", "max_tokens": 30}
+_DIGITS_ANSWER = {"regex": "[0-9]+", "constraint_scope": "answer", "max_tokens": 30}
+_THRICE = {"repetition_detection": {"max_pattern_size": 2, "min_count": 3}}
 _PATTERN = {"type": "string", "pattern": "^a[b]$"}
 
 
@@ -141,6 +154,28 @@ CASES = [
          [NextBest(SPECIAL), EOS], None, EOS),
         ("a grammar may name a special token", ["a", "b", EOS],
          {"grammar": 'root ::= "a" Token({special_id})'}, ["a", SPECIAL, EOS], "a", EOS),
+    ),
+    *_group(
+        "reasoning",
+        ("a stop inside the reasoning is ignored", [OPENER, "END", CLOSER, "a", "END", "b"],
+         _STOP_ANSWER, 5, None, "END"),
+        ("a prompt may open the reasoning", ["END", CLOSER, "a", "END", "b"],
+         _STOP_ANSWER, 4, None, "END", [OPENER]),
+        ("with no reasoning, all is answer", ["a", "END", "b"], _STOP_ANSWER, 2, "a", "END"),
+        ("a grammar starts after the reasoning", [OPENER, "a", CLOSER, "\n", "1", EOS],
+         _DIGITS_ANSWER, 6, None, EOS),
+        ("a grammar holds after the reasoning", ["a", CLOSER, "c", EOS],
+         _DIGITS_ANSWER | {"regex": "b"}, ["a", CLOSER, "b", EOS], None, EOS, [OPENER]),
+        ("a thinking budget inserts the closer", [OPENER, "a", "b", CLOSERS_PLACE, "c", EOS],
+         {"thinking_budget": 2, "max_tokens": 30}, [OPENER, "a", "b", CLOSER, "c", EOS], None, EOS),
+        ("a thinking budget waits for a whole character", [*_WORLD, CLOSERS_PLACE, "c", EOS],
+         {"thinking_budget": 1, "max_tokens": 30}, [*_WORLD, CLOSER, "c", EOS], None, EOS,
+         [OPENER]),
+    ),
+    *_group(
+        "repetition",
+        ("three copies of a pattern", [*"cbababad"], _THRICE, 7, "cbababa", REPETITION),
+        ("the limit comes before repetition", [*"aaab"], _THRICE | {"max_tokens": 3}, 3, "aaa"),
     ),
     *_group(
         "greedy",

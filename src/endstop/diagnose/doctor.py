@@ -6,12 +6,8 @@ from typing import Any, Literal
 
 from endstop.checkpoint import Checkpoint
 from endstop.checkpoint.checkpoint import SAMPLING_KEYS
-from endstop.checkpoint.turns import text_after_turn
-from endstop.contract.errors import PromptError
 from endstop.contract.params import NEUTRAL
-
-_USER = {"role": "user", "content": "Hi"}
-_NO_NEXT_TURN = {"add_generation_prompt": False}
+from endstop.diagnose.round_trip import round_trip
 
 
 @dataclass(frozen=True)
@@ -26,26 +22,17 @@ class Remark:
 
 def end_marker(checkpoint: Checkpoint) -> int | None:
     """The token that the chat template puts after an assistant's last words."""
-    added = checkpoint.special_token_ids | set(checkpoint.tokenizer.added_tokens_decoder)
-    # With no closer of its own, as in GLM, a turn ends on the next turn's opener.
-    for after in ([], [_USER]):
-        try:
-            text = text_after_turn(checkpoint, [_USER], after, None, _NO_NEXT_TURN)
-        except PromptError:
-            return None
-        for token in checkpoint.encode(text):
-            if checkpoint.token_bytes[token].strip():
-                return token if token in added else None
-    return None
+    return checkpoint.chat_format.bridging.end_marker
 
 
 def examine(checkpoint: Checkpoint) -> list[Remark]:
-    return [*_ending_remarks(checkpoint), *_other_remarks(checkpoint)]
+    return [*_ending_remarks(checkpoint), *_chat_remarks(checkpoint), *_other_remarks(checkpoint)]
 
 
 def corrected_generation_config(checkpoint: Checkpoint) -> dict[str, Any]:
     """Every engine reads its EOS ids from there. The end of a turn comes first."""
     ids = [end_marker(checkpoint), checkpoint.tokenizer.eos_token_id]
+    ids += [checkpoint.chat_format.bridging.call_end_marker]
     ids += sorted(checkpoint.eos_token_ids)
     # With this mark, transformers would rebuild the file from config.json.
     kept = {k: v for k, v in checkpoint.generation_config.items() if k != "_from_model_config"}
@@ -82,6 +69,21 @@ def _ending_remarks(checkpoint: Checkpoint) -> Iterator[Remark]:
     if "tokenizer" not in sources:
         message = f"They stop on the tokenizer's EOS alone. Give {name} in stop_token_ids."
         yield Remark("note", "the tokenizer's EOS is not enough", "NeMo-RL, Megatron 0.19", message)
+
+
+def _chat_remarks(checkpoint: Checkpoint) -> Iterator[Remark]:
+    chat_format = checkpoint.chat_format
+    marker = chat_format.bridging.call_end_marker
+    if marker is not None and marker not in {*checkpoint.eos_token_ids, end_marker(checkpoint)}:
+        name = describe_token(checkpoint, marker)
+        message = f"The template ends a tool call with {name}, which no file declares as EOS."
+        yield Remark("fault", "an end marker that stops nothing", "all", f"{message} Calls run on.")
+    if chat_format.is_unknown and chat_format.template.traits.with_a_call:
+        message = "Its calls stay in the content. Name its family or describe it, as --chat-format."
+        yield Remark("note", "an unknown format of tool calls", "Endstop", message)
+    for step, problem in round_trip(checkpoint).items() if chat_format.source else ():
+        if problem:
+            yield Remark("note", f"a chat fails to {step}", "Endstop", problem)
 
 
 def _other_remarks(checkpoint: Checkpoint) -> Iterator[Remark]:

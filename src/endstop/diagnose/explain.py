@@ -12,6 +12,7 @@ from endstop.backends.outside.connection import Connection
 from endstop.backends.outside.leg_planner import LegPlanner
 from endstop.backends.outside.logprob_modes import mode_to_ask_for
 from endstop.backends.outside.review import review
+from endstop.backends.phases import for_the_backend
 from endstop.backends.protocol import Job, Opening
 from endstop.checkpoint import Checkpoint
 from endstop.contract.params import FILTERS, SamplingParams
@@ -31,7 +32,9 @@ class _UnknownCheckpoint(Checkpoint):
     def __init__(self) -> None:
         Vocabulary.__init__(self, [bytes([byte]) for byte in range(256)], [], [])
         self.model, self.model_vocab_size = "<model>", sys.maxsize
-        self.tokenizer = SimpleNamespace(eos_token_id="<the tokenizer's EOS>")
+        self.tokenizer = SimpleNamespace(
+            eos_token_id="<the tokenizer's EOS>", chat_template=None, added_tokens_decoder={}
+        )
 
     def encode(self, text: str, add_bos: bool = False) -> list[int]:
         return []
@@ -43,7 +46,7 @@ def explain(
     """Without a checkpoint, the payloads lack its EOS ids and the ids of bad words."""
     model = checkpoint or _UnknownCheckpoint()
     sample = prepare(model, _ROOM + 1, Request([0], params)).sample
-    job = Job(sample, asyncio.run(GrammarCache(model).get(sample.params)))
+    job = Job(sample, asyncio.run(GrammarCache(model).get(sample.params, sample.reasoning)))
     return [_explain_path(params, b, *path, job) for b in backends for path in _paths(b, model)]
 
 
@@ -69,7 +72,7 @@ def _explain_path(
     verdicts = {verdict.setting: verdict for verdict in worst_last}
     payload = None
     if all(verdict.support is not Support.REFUSED for verdict in verdicts.values()):
-        leg = LegPlanner(dialect, job).leg(Bans(job, 0), params.seed)
+        leg = LegPlanner(dialect, for_the_backend(job)).leg(Bans(job, 0), params.seed)
         payload = _with_placeholders(connection.payload(leg))
     sent, settings = dialect.spell(params), []
     for name in dict.fromkeys([*given.given(), *verdicts]):

@@ -14,7 +14,7 @@ from endstop.backends.outside.http_client import HttpClient
 from endstop.backends.outside.server_connection import ServerOptions
 from endstop.checkpoint import Checkpoint
 from endstop.contract.errors import EngineError, RefusedError
-from endstop.contract.params import CONSTRAINTS
+from endstop.contract.params import ABOVE_THE_BACKEND, CONSTRAINTS
 from endstop.diagnose.case import LeftOutError, Trial
 from endstop.diagnose.probe import PERIOD, Probe, is_probe
 from endstop.diagnose.subject import Answer, Settings, derendered_text
@@ -44,6 +44,7 @@ class RawServer:
         self._model, self._finds_backend = options.served_model_name, backend is None
         self._token_route: TokenRoute | None = None  # in place of /v1/completions
         self._dies_of_min_p: bool | None = None
+        self._is_endstop = False
 
     def __enter__(self) -> "RawServer":
         try:
@@ -58,8 +59,9 @@ class RawServer:
         cards = {card["id"]: card for card in listing.get("data") or ()}
         name = self.checkpoint.model
         self._model = self._model or (name if name in cards else next(iter(cards), name))
+        owner = cards.get(self._model, {}).get("owned_by")
+        self._is_endstop = owner == "endstop"
         if self._finds_backend:
-            owner = cards.get(self._model, {}).get("owned_by")
             known = [engine for engine, api in _RAW_APIS.items() if owner in api.owners]
             self.backend = known[0] if known else ANY_SERVER
         is_unknown = self._finds_backend and self.backend == ANY_SERVER
@@ -144,6 +146,9 @@ class RawServer:
         body = dict(settings)
         if body.pop("logprobs_mode", "raw") != "raw":
             raise LeftOutError("a request cannot choose the mode")
+        known = ABOVE_THE_BACKEND if self._is_endstop else api.later_settings
+        if lacking := body.keys() & set(ABOVE_THE_BACKEND) - set(known):
+            raise LeftOutError(f"it has no known field for {min(lacking)}")
         if body.get("logprobs") == 0:
             body["logprobs"] = 1  # several read 0 as none
         for name in body.keys() & CONSTRAINTS:

@@ -4,7 +4,7 @@ import copy
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from endstop.contract.completion import TopLogprobs
 from endstop.contract.errors import SamplingError
@@ -13,10 +13,8 @@ from endstop.contract.stop_automaton import stop_automaton
 from endstop.contract.vocabulary import Vocabulary
 from endstop.engine.mask_turn import MaskTurn
 from endstop.grammar.cursor import GrammarCursor
+from endstop.grammar.grammar import Grammar
 from endstop.sampling.row import Row
-
-if TYPE_CHECKING:
-    from endstop.grammar.compiled import Grammar
 
 
 class Tokens:
@@ -68,7 +66,7 @@ Spans = list[Span[Any]]
 class Sequence(Tokens):
     """One sample in the engine: its tokens, its grammar state and its stop state."""
 
-    def __init__(self, sample: Sample, grammar: "Grammar | None", vocabulary: Vocabulary) -> None:
+    def __init__(self, sample: Sample, grammar: Grammar | None, vocabulary: Vocabulary) -> None:
         self.sample, self.root_key = sample, sample.model_input.root_key
         self.drop_cache()
         self.output_token_ids = list(sample.output_token_ids)

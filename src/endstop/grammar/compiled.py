@@ -1,28 +1,27 @@
-"""Compiling a constraint, and what a compiled one can say about an output."""
+"""Compiling a constraint."""
 
-import asyncio
 import json
 import re
 from collections.abc import Callable, Sequence
-from functools import partial
-from weakref import WeakValueDictionary
+from functools import cached_property
 
-from endstop.contract.errors import SamplingError, SettingError
-from endstop.contract.sample import Sample
+import numpy as np
+from numpy.typing import NDArray
+
+from endstop.contract.errors import RefusedError, SettingError
 from endstop.contract.vocabulary import Vocabulary
 from endstop.grammar import rules as r
 from endstop.grammar.automaton import Automaton
 from endstop.grammar.budget import CompileBudget
-from endstop.grammar.cursor import GrammarCursor, Turns
 from endstop.grammar.ebnf import portable_ebnf
+from endstop.grammar.grammar import Grammar
 from endstop.grammar.json_schema import JsonSchema
-from endstop.grammar.macros import MacroMatcher, compile_macros
+from endstop.grammar.leads import Lead
 from endstop.grammar.matcher import AutomatonMatcher, Matcher
 from endstop.grammar.network import Network
 from endstop.grammar.reader import read_ebnf, read_regex
 from endstop.grammar.strain import strains_engines
 from endstop.grammar.token_trie import TokenTrie
-from endstop.off_loop import LARGE, off_loop
 
 _LOG_PREFIX = re.compile(r"^\[[\d:]+\] \S+:\d+: (Check failed: .*? is false: )?")
 
@@ -34,11 +33,15 @@ class Compiler:
         self._vocabulary = vocabulary
         self._trie = TokenTrie(vocabulary)
 
-    def compile(self, setting: str, source: str) -> "Grammar":
+    def compile(self, setting: str, source: str, lead: Lead | None = None) -> "CompiledGrammar":
         """`source` is the regex or the EBNF, or the JSON of a schema or of the choices."""
         try:
             schema = JsonSchema(source) if setting == "json_schema" else None
-            return Grammar(setting, source, schema, self._vocabulary, self._trie)
+            return CompiledGrammar(setting, source, schema, lead, self._vocabulary, self._trie)
+        except ImportError as error:
+            raise RefusedError(
+                f"This {setting} needs XGrammar ({error}). Install Endstop's 'grammar' extra."
+            ) from None
         except (RuntimeError, ValueError, TypeError) as error:
             reason = _LOG_PREFIX.sub("", str(error)).strip()[:500]
             raise SettingError(f"{setting} cannot be compiled: {reason}") from None
@@ -52,7 +55,7 @@ def _read(setting: str, source: str, budget: CompileBudget) -> r.Rules:
     return read_ebnf(source, budget, by_hand=setting == "grammar")
 
 
-class Grammar:
+class CompiledGrammar(Grammar):
     """A compiled constraint, shared by every request that has it."""
 
     def __init__(
@@ -60,11 +63,14 @@ class Grammar:
         setting: str,
         source: str,
         schema: JsonSchema | None,
+        lead: Lead | None,
         vocabulary: Vocabulary,
         trie: TokenTrie,
     ) -> None:
+        super().__init__(vocabulary)
         source, budget = schema.ebnf if schema else source, CompileBudget()
         rules = _read(setting, source, budget)
+        rules = lead.before(rules) if lead else rules
         has_macros = False
         for each in (each for body in rules.values() for each in r.walk(body)):
             budget.pause()
@@ -73,20 +79,17 @@ class Grammar:
                 raise ValueError(f"token id {max(each.ids)} is not in the vocabulary.")
         is_a_strain = strains_engines(rules, budget)
 
-        self.ebnf = portable_ebnf(rules, budget)  # for engines that compile grammars themselves
-        # One that does not travel is upheld by the client's check of each token.
+        self.ebnf = portable_ebnf(rules, budget)
         self.travels = not (has_macros or is_a_strain)
-        self.verdicts = schema.verdicts if schema else []  # whatever the backend
+        self.verdicts = schema.verdicts if schema else []
         self.unenforced_keywords = schema.unenforced_keywords if schema else []
-        self._schema, self._vocabulary = schema, vocabulary
-        self._judging: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock]
-        self._judging = WeakValueDictionary()
-        self.matcher: Callable[[], Matcher]
+        self.lead, self.has_schema, self._schema, self._trie = lead, bool(schema), schema, trie
+        self._matcher: Callable[[], Matcher]
         self._size: Callable[[], int]
         self.item_count: Callable[[], int] = lambda: 0  # of the parser's states so far
         if not has_macros:
             automaton = Automaton(Network(rules, budget), trie)
-            self.matcher = lambda: AutomatonMatcher(automaton)
+            self._matcher = lambda: AutomatonMatcher(automaton)
             self._size = lambda: automaton.size_bytes
             self.item_count = lambda: automaton.item_count
         elif is_a_strain:
@@ -95,9 +98,11 @@ class Grammar:
                 "Write them as plain rules."
             )
         else:
-            compiled = compile_macros(source, trie)
+            from endstop.grammar.macros import MacroMatcher, compile_macros
+
+            compiled = compile_macros(self.ebnf if lead else source, trie)
             size: int = compiled.memory_size_bytes
-            self.matcher = lambda: MacroMatcher(compiled, vocabulary.vocab_size)
+            self._matcher = lambda: MacroMatcher(compiled, vocabulary.vocab_size)
             self._size = lambda: size
 
     @property
@@ -105,40 +110,19 @@ class Grammar:
         """It grows as sequences reach new states."""
         return self._size() + len(self.ebnf)
 
-    async def catch_up(self, token_ids: Sequence[int]) -> None:
-        """Go through an earlier output in turns, so that `cursor` then takes no time."""
-        matcher, turns = self.matcher(), Turns()
-        for token in token_ids[matcher.skip_known(token_ids) :]:
-            await turns.prepare(matcher, token)
-            if not matcher.accept_token(token):
-                return
+    @cached_property
+    def every_token(self) -> NDArray[np.uint8]:
+        """The mask that bans nothing."""
+        return np.packbits(self._trie.is_spelled, None, "little")
 
-    def cursor(self, sample: Sample) -> GrammarCursor:
-        """A cursor positioned after the sample's output so far."""
-        cursor = GrammarCursor(self.matcher(), self._vocabulary, sample)
-        for token in sample.output_token_ids[cursor.matcher.skip_known(sample.output_token_ids) :]:
-            cursor.consume(token)
-        return cursor
+    def matcher(self) -> Matcher:
+        return self._matcher()
 
-    async def judge(self, token_ids: Sequence[int], cut_bytes: int) -> bool:
-        """`is_satisfied_by`, off the event loop if it may be slow, as any validation may be."""
-        size = LARGE if self._schema else len(token_ids)
-        # One output at a time, so that a slow schema takes one thread and leaves the others.
-        async with self._judging.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
-            return await off_loop(partial(self.is_satisfied_by, token_ids, cut_bytes), size)
-
-    def is_satisfied_by(self, token_ids: Sequence[int], cut_bytes: int) -> bool:
-        """Whether the tokens, less their last `cut_bytes` bytes, satisfy the grammar."""
-        whole, rest = list(token_ids), b""
-        while cut_bytes > 0:
-            data = self._vocabulary.token_bytes[whole.pop()]
-            rest, cut_bytes = data[: max(0, len(data) - cut_bytes)], cut_bytes - len(data)
-        matcher = self.matcher()
-        try:
-            unread = whole[matcher.skip_known(whole) :]
-            if not (all(map(matcher.accept_token, unread)) and matcher.is_completed(rest)):
-                return False
-        except SamplingError:  # past the budget: the output is kept, and not called complete
-            return False
-        text = b"".join(self._vocabulary.token_bytes[token] for token in whole) + rest
-        return self._schema is None or self._schema.validates(text)
+    def is_valid(self, token_ids: Sequence[int], rest: bytes) -> bool:
+        if self._schema is None:
+            return True
+        text = self.vocabulary.bytes_of(token_ids) + rest
+        for piece in self.lead.header if self.lead else ():
+            spelled = self.vocabulary.text_of([piece]) if isinstance(piece, int) else piece
+            text = text.removeprefix(spelled.encode())
+        return self._schema.validates(text)

@@ -50,6 +50,10 @@ class MacroMatcher:
         self._mask = None
         return bool(self._matcher.accept_token(token))
 
+    def accept_bytes(self, data: bytes) -> bool:
+        self._mask = None
+        return bool(not data or self._matcher.accept_string(data))
+
     def is_completed(self, after: bytes = b"") -> bool:
         matcher = self._matcher.fork() if after else self._matcher
         return bool((not after or matcher.accept_string(after)) and matcher.is_completed())

@@ -29,6 +29,9 @@ class Matcher(Protocol):
 
     def accept_token(self, token: int) -> bool: ...
 
+    def accept_bytes(self, data: bytes) -> bool:
+        """Move on by the last bytes of a token."""
+
     def is_completed(self, after: bytes = b"") -> bool: ...
 
     def mask(self) -> NDArray[np.uint8]:
@@ -86,6 +89,13 @@ class AutomatonMatcher:
             self._stride_start, self._stride = state, ()
         self._state, self._mask, self._budget = state, None, TokenBudget()
         return True
+
+    def accept_bytes(self, data: bytes) -> bool:
+        state = self._automaton.after_bytes(self._state, data, self._budget)
+        if state is not None:
+            self._state = self._stride_start = state
+            self._stride, self._mask = (), None
+        return state is not None
 
     def is_completed(self, after: bytes = b"") -> bool:
         state = self._automaton.after_bytes(self._state, after, self._budget)

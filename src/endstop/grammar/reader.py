@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterator
 from itertools import pairwise
 
-from xgrammar.testing import _regex_to_ebnf  # `Grammar.from_regex` unrolls repeats before 0.2
-
 from endstop.grammar import rules as r
 from endstop.grammar.budget import MAX_NESTING, CompileBudget
 from endstop.grammar.ebnf import LITERAL, NAME
@@ -50,6 +48,8 @@ def read_ebnf(source: str, budget: CompileBudget, by_hand: bool) -> r.Rules:
 
 def read_regex(regex: str, budget: CompileBudget, flags: str = "s") -> r.Expression:
     """Flags: `i` ignores ASCII case, `s` lets `.` match a newline, `j` is for a JSON string."""
+    from xgrammar.testing import _regex_to_ebnf  # `Grammar.from_regex` unrolls repeats before 0.2
+
     if "\0" in regex:
         raise ValueError(r"it has a NUL character. Write that as \x00.")
     flags += "i" * regex.startswith("(?i)")

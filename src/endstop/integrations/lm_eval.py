@@ -4,10 +4,10 @@ from typing import Any
 
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
-from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from endstop.checkpoint.chat import render_chat
+from endstop.contract.completion import Completion
 from endstop.contract.errors import SettingError
 from endstop.contract.request import Request
 from endstop.llm import LLM
@@ -17,15 +17,26 @@ _DEFAULT_NEW_TOKENS = 256
 
 @register_model("endstop")
 class EndstopLM(TemplateLM):  # type: ignore[misc]
-    """Takes an `LLM`, or `pretrained` and the other arguments of one."""
+    """Takes an `LLM`, or `pretrained` and the other arguments of one.
 
-    def __init__(self, pretrained: LLM | str, **options: Any) -> None:
+    With `think_end_token`, a task's stops match only after the reasoning, and it gets the answer.
+    """
+
+    def __init__(
+        self, pretrained: LLM | str, think_end_token: str | int | None = None, **options: Any
+    ) -> None:
         super().__init__()
         for name in ("batch_size", "max_batch_size"):  # the backend batches by itself
             options.pop(name, None)
         self.llm = pretrained if isinstance(pretrained, LLM) else LLM(pretrained, **options)
         self.tokenizer = self.llm.checkpoint.tokenizer
         self.max_length = self.llm.backend.context_length
+        checkpoint, closer = self.llm.checkpoint, think_end_token
+        if isinstance(closer, int) or (closer and closer.isdigit()):
+            closer = checkpoint.text_of(checkpoint.render([int(closer)]))
+        self._closer = closer or None
+        # Endstop can't follow reasoning that another text closes, so that is cut off afterwards.
+        self._knows_closer = bool(closer) and closer == checkpoint.markers.reasoning.closer
 
     @property
     def eot_token_id(self) -> int:
@@ -42,7 +53,8 @@ class EndstopLM(TemplateLM):  # type: ignore[misc]
 
     def apply_chat_template(self, chat_history: Any, add_generation_prompt: bool = True) -> str:
         arguments = {"continue_final_message": not add_generation_prompt}
-        return render_chat(self.tokenizer, chat_history, None, arguments)
+        chat_format = self.llm.checkpoint.chat_format
+        return chat_format.write(chat_format.chat(chat_history, None, arguments, False)).plain
 
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
@@ -53,9 +65,10 @@ class EndstopLM(TemplateLM):  # type: ignore[misc]
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         done = self.llm.generate([self._request(*each.args) for each in requests])
-        for request, completion in zip(requests, done, strict=True):
-            self.cache_hook.add_partial("generate_until", request.args, completion.text)
-        return [completion.text for completion in done]
+        answers = [self._answer(c, each.args[1]) for c, each in zip(done, requests, strict=True)]
+        for request, answer in zip(requests, answers, strict=True):
+            self.cache_hook.add_partial("generate_until", request.args, answer)
+        return answers
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         totals = []
@@ -79,6 +92,15 @@ class EndstopLM(TemplateLM):  # type: ignore[misc]
             results.append((sum((each.prompt_logprobs or [])[start:]), is_greedy))
         return results
 
+    def _answer(self, completion: Completion, generation: dict[str, Any]) -> str:
+        if self._knows_closer:
+            return self.llm.checkpoint.chat_format.parse(completion, tools=[]).content
+        if self._closer is None:
+            return completion.text
+        stops = normalize_gen_kwargs(generation, _DEFAULT_NEW_TOKENS)["until"]
+        answer = completion.text.rpartition(self._closer)[2].lstrip()
+        return str(postprocess_generated_text(answer, stops, None))
+
     def _request(self, context: str, generation: dict[str, Any]) -> Request:
         settings = dict(normalize_gen_kwargs(generation, _DEFAULT_NEW_TOKENS))
         stop = [each for each in settings.pop("until") if each]
@@ -88,4 +110,8 @@ class EndstopLM(TemplateLM):  # type: ignore[misc]
         # As the harness's own models do, it keeps the end of a prompt that is too long.
         prompt = self.tok_encode(context)[budget - self.max_length :]
         greedy = not settings.pop("do_sample")
+        if self._knows_closer:
+            settings.setdefault("stop_scope", "answer")
+        elif self._closer:
+            stop, settings["skip_special_tokens"] = [], False
         return Request(prompt, greedy=greedy, stop=stop, max_tokens=budget, n=1, **settings)

@@ -9,6 +9,7 @@ import torch
 
 from endstop.contract.completion import Completion
 from endstop.contract.errors import SettingError
+from endstop.contract.layers import is_neutral
 from endstop.contract.request import Request
 from endstop.llm import LLM
 
@@ -17,6 +18,11 @@ class NemoGeneration:
     """The generating half of NeMo-RL's `GenerationInterface`, over any `LLM`."""
 
     def __init__(self, llm: LLM, pad_token_id: int | None = None) -> None:
+        if not is_neutral("thinking_budget", llm.params.thinking_budget):
+            raise SettingError(
+                "NeMo-RL's batches cannot keep a thinking_budget's inserted tokens out of the "
+                "loss. Leave it out."
+            )
         self.llm = llm
         default = llm.checkpoint.tokenizer.pad_token_id or 0
         self._pad = default if pad_token_id is None else pad_token_id

@@ -44,7 +44,9 @@ def rollout_func(
         # Its sampler has repeated each prompt num_generations times, whatever its docstring says.
         requests = [Request(p) if isinstance(p, str) else Request(p, **template) for p in prompts]
         done = llm.generate(requests, as_params(trainers, **as_params(params).given()))
+        has_budget = any(each.params and each.params.thinking_budget is not None for each in done)
         return {
+            **({"env_mask": [each.loss_mask for each in done]} if has_budget else {}),
             "prompt_ids": [each.prompt_token_ids for each in done],
             "completion_ids": [each.token_ids for each in done],
             "logprobs": [each.logprobs for each in done],

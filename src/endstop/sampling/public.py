@@ -94,6 +94,7 @@ def _check_inputs(
         "bad_words": "a tokenizer; leave it out and give allowed",
         "beam_width": "a model; use an LLM",
         "prompt_logprobs": "a model; use an LLM",
+        "thinking_budget": "a tokenizer; use an LLM",
         "n": "a row for each sample; repeat the rows",
         params.constraint: not has_masks and "its mask as allowed",
     }

@@ -16,8 +16,10 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from endstop.async_llm import AsyncLLM
+from endstop.chat import notices
 from endstop.contract.errors import EndstopError, SettingError
 from endstop.contract.names import quote
+from endstop.contract.params import SETTINGS
 from endstop.off_loop import LARGE, off_loop, size_of
 from endstop.prepare import PreparedRequest
 from endstop.server import bodies, spellings
@@ -138,13 +140,15 @@ class _Routes:
             if (body.prompt is None) == (body.messages is None):
                 raise SettingError("Give either prompt or messages.")
             if body.prompt is None:
-                return self._checkpoint.render(self._renderer.chat_request(body))
+                return self._checkpoint.render(self._renderer.chat_prompt(body))
             prompt = self._renderer.prompt_of(body.prompt, body.add_special_tokens)
             return self._checkpoint.render(prompt) if body.prompt else []
 
         def reply() -> dict[str, Any]:
-            token_ids, limit = tokens(), self._renderer.context_length
-            return {"tokens": token_ids, "count": len(token_ids), "max_model_len": limit}
+            with notices.collecting() as warnings:
+                token_ids, limit = tokens(), self._renderer.context_length
+            counted = {"tokens": token_ids, "count": len(token_ids), "max_model_len": limit}
+            return counted | ({"warnings": warnings} if warnings else {})
 
         return await self._answer(body, request, reply)
 
@@ -184,7 +188,9 @@ class _Routes:
 
     async def _work(self, body: bodies.Body, request: Request, work: Callable[[], _T]) -> _T:
         self._check_model(body.model)
-        return await off_loop(work, request.scope["body_bytes"])
+        # Even a small schema can take long to become a grammar.
+        has_tools = isinstance(body, bodies.ChatBody) and body.tools
+        return await off_loop(work, LARGE if has_tools else request.scope["body_bytes"])
 
     async def _answer(
         self, body: bodies.Body, request: Request, work: Callable[[], Any]
@@ -203,6 +209,7 @@ class _Routes:
             "created": self._created,
             "owned_by": "endstop",
             "max_model_len": self._renderer.context_length,
+            "settings": SETTINGS,
         }
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, WrapValidator
 
+from endstop.contract.completion import FinishReason
 from endstop.contract.limits import MAX_SAMPLES
 from endstop.contract.params import SamplingParams
 from endstop.contract.values import in_pieces
@@ -28,6 +29,7 @@ def _token_ids(value: Any, validate: Callable[[Any], Any]) -> Any:
 
 TokenIds = Annotated[_List[Annotated[StrictInt, Field(ge=0)]], WrapValidator(_token_ids)]
 Logprob = Annotated[float, Field(allow_inf_nan=False)]
+History = Literal["sampled", "template"]
 
 
 def _list_settings(schema: dict[str, Any]) -> None:
@@ -84,6 +86,8 @@ class Chat(BaseModel):
     continue_final_message: bool | None = None
     reasoning_effort: str | None = None
     required_prefix_token_ids: TokenIds | None = None
+    history: History | None = None
+    escape_control_tokens: bool | None = None
 
 
 class ChatBody(OpenAiBody, Chat):
@@ -153,13 +157,14 @@ class GeneratedChoice(BaseModel):
     index: Annotated[int, Field(ge=0)] = 0
     token_ids: TokenIds | None = None
     logprobs: GeneratedLogprobs | None = None
-    finish_reason: Literal["stop", "length", "abort"] | None = None
+    finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     output_text: str | None = None
     seed: int | None = None
     grammar_complete: bool | None = None
     approximate: _List[str] | None = None
     logprobs_mode: str | None = None
+    inserted: _List[int] | None = None
 
 
 class Usage(BaseModel):

@@ -7,6 +7,7 @@ from typing import Any
 
 from endstop.backends.outside.connection import NO_MASS
 from endstop.contract.completion import Completion, Delta, TopLogprobs
+from endstop.contract.message import Message
 from endstop.contract.token_columns import TokenColumns
 
 # What a choice adds to OpenAI's fields, where they apply.
@@ -25,18 +26,23 @@ class ChoiceDelta(TokenColumns):
     stop_reason: str | int | None = None
     details: dict[str, Any] = field(default_factory=dict)
     prompt_logprobs: list[TopLogprobs] | None = None  # each with its own token's among them
+    message: Message | None = None  # what it adds to a chat's
 
     @classmethod
-    def of(cls, part: Delta | Completion) -> "ChoiceDelta":
+    def of(cls, part: Delta | Completion, is_chat: bool = False) -> "ChoiceDelta":
         columns = part.token_ids, part.logprobs, part.top_logprobs
         delta = cls(*columns, prompt_index=part.request_index, index=part.index, text=part.text)
+        delta.message = part.message if is_chat else None
         whole = part.completion if isinstance(part, Delta) else part
         if whole is None:
             # Each delta says it, since a client may close the stream before the last.
             delta.details = details_of(part) if part.approximate else {}
+            delta.details |= {"inserted": part.inserted} if part.inserted else {}
             return delta
         delta.finish_reason, delta.stop_reason = whole.finish_reason, whole.stop_reason
         delta.details = details_of(whole)
+        if whole.params and whole.params.thinking_budget is not None:
+            delta.details["inserted"] = part.inserted  # even if empty: the budget was upheld
         if whole.prompt_logprobs is not None:
             scores = whole.prompt_logprobs, whole.prompt_top_logprobs
             delta.prompt_logprobs = scored_rows(whole.prompt_token_ids[1:], *scores)
@@ -62,6 +68,7 @@ class ReplyFormat(ABC):
     """How one route writes its replies, and its count of the tokens in them."""
 
     prompt_tokens = completion_tokens = 0
+    is_chat = False
 
     @abstractmethod
     def write(self, deltas: Iterable[ChoiceDelta], streamed: bool = True) -> dict[str, Any]:

@@ -136,11 +136,14 @@ class Generation(Response):
         return await off_loop(partial(write, parts, encoded_in_pieces))
 
     def _whole(self, parts: _Parts, encode: _Encode) -> bytes:
-        return encode(self._format.with_usage(map(ChoiceDelta.of, parts), streamed=False))
+        return encode(self._format.with_usage(map(self._delta_of, parts), streamed=False))
 
     def _events(self, parts: _Parts, encode: _Encode) -> bytes:
-        events = (self._event(ChoiceDelta.of(part)) for part in parts)
+        events = (self._event(self._delta_of(part)) for part in parts)
         return b"".join([b"data: %s\n\n" % encode(event) for event in events])
+
+    def _delta_of(self, part: Delta | Completion) -> ChoiceDelta:
+        return ChoiceDelta.of(part, self._format.is_chat)
 
     def _event(self, delta: ChoiceDelta) -> dict[str, Any]:
         before, event = self._format.completion_tokens, self._format.write([delta])

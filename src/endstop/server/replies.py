@@ -1,16 +1,14 @@
 """From deltas to OpenAI's replies. A whole reply is a stream in which each choice has one delta."""
 
-import hashlib
 from collections.abc import Iterable
-from functools import cached_property
 from typing import Any
 
 from endstop.checkpoint import Checkpoint
 from endstop.contract.completion import TopLogprobs
+from endstop.contract.message import Message
 from endstop.contract.vocabulary import whole_text
 from endstop.server.bodies import CompletionBody
 from endstop.server.choice_delta import ChoiceDelta, ReplyFormat, likeliest_by_text, scored_rows
-from endstop.server.parsing import Parser
 from endstop.server.render import Rendered
 from endstop.server.text_offsets import TextOffsets, offsets_in_text
 
@@ -18,7 +16,7 @@ from endstop.server.text_offsets import TextOffsets, offsets_in_text
 class ChoiceState(TextOffsets):
     """What a streamed choice carries from one chunk to the next."""
 
-    parser: Parser | None = None
+    calls: int = 0
 
 
 class Reply(ReplyFormat):
@@ -30,7 +28,7 @@ class Reply(ReplyFormat):
         self.states: dict[int, ChoiceState] = {}
         self.prompt_tokens = sum(map(len, rendered.prompts))
         self._rendered, self._body, self._vocabulary = rendered, rendered.body, vocabulary
-        self._is_chat = not isinstance(rendered.body, CompletionBody)
+        self.is_chat = not isinstance(rendered.body, CompletionBody)
         self._head = {"id": reply_id, "created": created, "model": model}
         self._echoes: dict[int, tuple[str, list[int]]] = {}  # by prompt
         asked = rendered.body.logprobs
@@ -39,21 +37,22 @@ class Reply(ReplyFormat):
     def write(self, deltas: Iterable[ChoiceDelta], streamed: bool = True) -> dict[str, Any]:
         kind = "chat.completion.chunk" if streamed else "chat.completion"
         choices: list[dict[str, Any]] = []
-        reply = self._head | {"object": kind if self._is_chat else "text_completion"}
+        reply = self._head | {"object": kind if self.is_chat else "text_completion"}
         reply["choices"] = choices
         for delta in map(ChoiceDelta.emptied, deltas) if self._rendered.only_echoes else deltas:
             index = delta.prompt_index * self._rendered.params.n + delta.index
             prompt, is_first = self._rendered.prompts[delta.prompt_index], index not in self.states
             if is_first:
-                parser = self._rendered.parser
-                self.states[index] = ChoiceState(parser=parser and parser.model_copy())
+                if self._rendered.warnings and not self.states:
+                    reply["warnings"] = self._rendered.warnings
+                self.states[index] = ChoiceState()
             self.completion_tokens += len(delta.token_ids)
             choice = delta.choice_fields(index)
-            if self._is_chat:
+            if self.is_chat:
                 self._fill_chat(choice, delta, self.states[index], is_first, streamed)
             else:
                 self._fill_completion(choice, delta, self.states[index], is_first)
-            about_prompt = reply if self._is_chat else choice
+            about_prompt = reply if self.is_chat else choice
             if self._body.return_token_ids:
                 choice["token_ids"] = delta.token_ids
                 about_prompt |= {"prompt_token_ids": prompt} if is_first else {}
@@ -97,17 +96,21 @@ class Reply(ReplyFormat):
         is_first: bool,
         streamed: bool,
     ) -> None:
-        parser = state.parser or Parser(reasoning=False, tools=False)
-        parsed = parser.feed(delta.text, is_last=delta.finish_reason is not None)
+        parsed = delta.message or Message()
         message: dict[str, Any] = {"role": "assistant"} if is_first else {}
-        message["content"] = "".join(parsed.content)
-        if reasoning := "".join(parsed.reasoning):
-            message |= {"reasoning": reasoning, "reasoning_content": reasoning}
-        if parsed.calls:
-            message["content"] = message["content"] or None
-            numbered = enumerate(parsed.calls, parser.calls - len(parsed.calls))
-            message["tool_calls"] = [self._call(delta, *each, streamed) for each in numbered]
-        if parser.calls and delta.finish_reason == "stop":
+        message["content"] = parsed.content
+        if parsed.reasoning:
+            message |= {"reasoning": parsed.reasoning, "reasoning_content": parsed.reasoning}
+        if parsed.attempts and (calls := parsed.tool_calls):
+            message["content"] = parsed.content or None
+            message["tool_calls"] = [
+                ({"index": number} if streamed else {}) | call.to_dict()
+                for number, call in enumerate(calls, state.calls)
+            ]
+            state.calls += len(calls)
+        if parsed.attempts and (failed := parsed.failed_calls):
+            choice["failed_tool_calls"] = [{"raw": c.raw, "status": c.status} for c in failed]
+        if state.calls and delta.finish_reason == "stop":
             choice["finish_reason"] = "tool_calls"
         if self._shows_logprobs:
             tops = delta.top_logprobs or [{}] * len(delta.token_ids)
@@ -122,23 +125,6 @@ class Reply(ReplyFormat):
                 message["generation_token_ids"] = delta.token_ids
                 message["generation_log_probs"] = [each["logprob"] for each in content]
         choice["delta" if streamed else "message"] = message
-
-    def _call(
-        self, delta: ChoiceDelta, number: int, call: tuple[str, str], streamed: bool
-    ) -> dict[str, Any]:
-        """Its id comes from the conversation, so that every route gives the same one."""
-        place = self._prompt_hash.copy()
-        place.update(f" {delta.index} {number}".encode())
-        return {
-            **({"index": number} if streamed else {}),
-            "id": f"call_{place.hexdigest()}",
-            "type": "function",
-            "function": {"name": call[0], "arguments": call[1]},
-        }
-
-    @cached_property
-    def _prompt_hash(self) -> hashlib.blake2b:
-        return hashlib.blake2b(str(self._rendered.prompts[0]).encode(), digest_size=12)
 
     def _rows(self, delta: ChoiceDelta) -> list[TopLogprobs]:
         if not self._shows_logprobs:

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from endstop.backends.adapters import vllm
+from endstop.chat.tools import is_call_grammar
 from endstop.contract.errors import SettingError
 from endstop.contract.names import quote
 from endstop.contract.params import CONSTRAINTS, SETTINGS, Kind, SamplingParams, settings_of_kind
 from endstop.contract.request import Request
+from endstop.grammar.ebnf import names_tokens
 from endstop.prepare import PreparedRequest
 from endstop.server.bodies import GenerateBody, OpenAiBody
 
@@ -20,10 +22,16 @@ _HARMLESS = {
     *("detokenize", "spaces_between_special_tokens", "flat_logprobs"),
 }
 _ONLY_AT = {"best_of": (None, 1), "suffix": (None, ""), "use_beam_search": (None, False)}
+# Where SGLang, NVIDIA NIM and Anthropic keep a thinking budget.
+_NESTED_BUDGETS = {
+    "custom_params": "thinking_budget",
+    "nvext": "max_thinking_tokens",
+    "thinking": "budget_tokens",
+}
 _CONSTRAINT_NAMES = {name.removesuffix("_schema"): name for name in CONSTRAINTS}  # vLLM's, to ours
 _ANY_OBJECT = {"type": "object", "additionalProperties": True}
 # What vLLM's sampling_params has a field for. The other settings travel in its extra_args.
-_VLLM_FIELDS = {"n", *settings_of_kind(Kind.DISPLAY, Kind.CONSTRAINT)}
+_VLLM_FIELDS = {"n", *settings_of_kind(Kind.DISPLAY, Kind.CONSTRAINT, Kind.REPETITION)}
 _VLLM_FIELDS |= set(filter(vllm.DIALECT.has, SETTINGS))
 # Like the request's own settings, these are written even at their default. Otherwise
 # the generate route's own config would fill them in.
@@ -58,6 +66,17 @@ def lifts_constraint(body: OpenAiBody | GenerateBody) -> bool:
     return body.structured_outputs == {} or body.response_format == {"type": "text"}
 
 
+def held_back(params: SamplingParams) -> set[str]:
+    """What vLLM's generate route would apply wrongly. Endstop's finds it in `extra_args`."""
+    names = {"thinking_budget"} if params.thinking_budget is not None else set()
+    if params.stop and params.stop_scope == "answer":
+        names.add("stop")
+    names_ids = is_call_grammar(params.grammar) and names_tokens(params.grammar or "")
+    if params.constraint and (params.constraint_scope == "answer" or names_ids):
+        names.add(params.constraint)
+    return names
+
+
 def to_generate_body(request: PreparedRequest, config: SamplingParams) -> dict[str, Any]:
     params, sample = request.resolved, request.sample
     wire = request.params.given() | {name: getattr(params, name) or 0 for name in _ALWAYS}
@@ -67,12 +86,15 @@ def to_generate_body(request: PreparedRequest, config: SamplingParams) -> dict[s
     wire |= {"greedy": None, "seed": request.params.seed}
     wire = {name: value for name, value in wire.items() if value is not None}
     salt = {"cache_salt": wire.pop("cache_salt")} if params.cache_salt else {}
-    ours = {name: wire.pop(name) for name in list(wire) if name not in _VLLM_FIELDS}
+    if is_call_grammar(params.grammar) and "constraint_scope" in {*wire, *config.given()}:
+        wire["constraint_scope"] = "output"  # it covers the reasoning itself
+    for_vllm = _VLLM_FIELDS - held_back(params)
+    ours = {name: wire.pop(name) for name in list(wire) if name not in for_vllm}
     wire |= {"structured_outputs": {}} if config.constraint else {}  # unless one replaces it below
     for theirs, name in _CONSTRAINT_NAMES.items():
         if name in wire:
             wire["structured_outputs"] = {theirs: wire.pop(name)}
-    if params.stop and params.skip_special_tokens:
+    if wire.get("stop") and params.skip_special_tokens:
         # vLLM looks for stop strings in its text, which must then hold the special tokens.
         wire["skip_special_tokens"], ours["skip_special_tokens"] = False, True
     if ours:
@@ -84,7 +106,18 @@ def _own(fields: Mapping[str, Any]) -> dict[str, Any]:
     for name, neutral in _ONLY_AT.items():
         if fields.get(name) not in neutral:
             raise SettingError(f"{name} is not supported. For beam search, give beam_width.")
-    return {k: v for k, v in fields.items() if k not in _HARMLESS and k not in _ONLY_AT}
+    own = {k: v for k, v in fields.items() if k not in _HARMLESS and k not in _ONLY_AT}
+    for holder, key in _NESTED_BUDGETS.items():
+        if (given := own.pop(holder, None)) is None:
+            continue
+        is_on = holder == "thinking" and isinstance(given, dict) and given.get("type") == "enabled"
+        if not isinstance(given, dict) or given.keys() - ({key, "type"} if is_on else {key}):
+            raise SettingError(f"{holder} may hold only a thinking budget, as {key}.")
+        if given.get(key) is not None:
+            if own.get("thinking_budget") not in (None, given[key]):
+                raise SettingError("thinking_budget is given twice. Give it once.")
+            own["thinking_budget"] = given[key]
+    return own
 
 
 def _structured(outputs: Any) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import asdict
 from typing import Any
@@ -91,6 +91,13 @@ _ENDSTOP_SERVER = DIALECT.changed(
 )
 # What turns off the values of its config that `Dialect.spell` would leave out.
 _CONFIG_OFF = {"n": 1, "beam_width": 1, "logit_bias": {}, "bad_words": [], "structured_outputs": {}}
+# The client upholds these itself. An earlier release's server would refuse their names.
+_LATER_CONFIG_OFF = {
+    "thinking_budget": -1,
+    "repetition_detection": {},
+    "constraint_scope": "output",
+    "stop_scope": "output",
+}
 TOKEN_ROUTE, COMPLETIONS_ROUTE = "/inference/v1/generate", "/v1/completions"
 # The oldest releases whose token route is known to stream, and to give all the top logprobs.
 _STREAMS_FROM, _WHOLE_TOP_LOGPROBS_FROM = (0, 25), (0, 35)
@@ -133,12 +140,15 @@ class Server(ServerConnection):
 
     _cuts_top_logprobs = False  # its token route lists the sampled token in place of the last
     _most_logprobs: int | None = None  # once it has refused more
+    _config_off: Mapping[str, Any] = {}
 
     async def start(self) -> None:
         card = await self.find_model()
         self.context_length, self.first_folder = card.get("max_model_len"), card.get("root")
         if card.get("owned_by") == "endstop":
             self.dialect, self.route, self._cuts_top_logprobs = _ENDSTOP_SERVER, TOKEN_ROUTE, False
+            known = card.get("settings") or ()
+            self._config_off = {k: v for k, v in _LATER_CONFIG_OFF.items() if k in known}
             return
         version = parse_version((await self.info("/version")).get("version"))
         self.is_routed = await self.router_workers() is not None
@@ -202,6 +212,7 @@ class Server(ServerConnection):
 
     def _payload(self, route: str, leg: d.Leg) -> dict[str, Any]:
         fields = _sampling_params(self.dialect, leg)
+        fields |= self._config_off if self.dialect is _ENDSTOP_SERVER else {}
         request = {"model": self.model_name, "stream": leg.streamed, **leg.salt_field()}
         if route == TOKEN_ROUTE:
             if self._cuts_top_logprobs and leg.params.logprobs:
@@ -374,6 +385,8 @@ class InProcess(InProcessConnection):
 
 RAW_API = RawApi(
     owners=("vllm", "endstop"),
+    renamed={"thinking_budget": "thinking_token_budget"},
+    later_settings=("thinking_budget", "repetition_detection"),
     added=lambda _: {"return_token_ids": True},
     constraint=lambda name, value: {"structured_outputs": {name.removesuffix("_schema"): value}},
 )

@@ -20,6 +20,7 @@ class RawApi:
 
     owners: tuple[str, ...] = ()  # `owned_by` in /v1/models, by which `check` recognises it
     renamed: Mapping[str, str] = field(default_factory=dict)  # from our names to its own
+    later_settings: tuple[str, ...] = ()  # which it has of those about reasoning and repetition
     added: Callable[[Fields], Fields] = lambda settings: {}  # such as a request for token ids
     token_ids: Callable[[Fields, Fields], Any] = lambda reply, choice: choice.get("token_ids")
     # From a constraint's name and value to its fields, if it has any for that.

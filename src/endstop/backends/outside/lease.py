@@ -69,8 +69,8 @@ class OutsideLease(Lease):
                     yield chunk
             return
         except EngineError as error:
-            is_first_with_grammar = leg.params.grammar and not (bans.output or bans.rejected)
-            if not (is_first_with_grammar and probing.is_refusal(error)):
+            gave_nothing = len(bans.output) == start and not bans.rejected
+            if not (leg.params.grammar and gave_nothing and probing.is_refusal(error)):
                 raise
         finally:
             weights.open_streams -= leg.streamed

@@ -1,6 +1,6 @@
 """Plans a sample's legs: what the engine is asked to do, and what the client must watch for."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,9 +11,10 @@ from endstop.backends.outside.dialect import Dialect, Leg
 from endstop.backends.outside.logprob_modes import mode_to_ask_for
 from endstop.backends.outside.penalties import carry_penalties
 from endstop.backends.protocol import Job
+from endstop.contract.layers import is_in_use
 from endstop.contract.limits import MAX_LOGIT_BIAS
-from endstop.contract.params import CONSTRAINTS
-from endstop.contract.support import Verdict
+from endstop.contract.params import CONSTRAINTS, FILTERS, Kind, SamplingParams
+from endstop.contract.support import Support, Verdict
 from endstop.grammar.ebnf import one_token_of
 
 _MAX_LISTED_IDS = 1024  # vLLM's limit on a bias or an allow-list
@@ -30,23 +31,29 @@ class LegPlanner:
         self._watched, self._strict = job.streamed or always_stream, job.strict
         fresh = not sample.output_token_ids
 
-        self._grammar = None
-        travels = job.grammar and (job.grammar.travels or dialect.budgets_grammars)
-        if job.grammar and travels and fresh and dialect.has("grammar"):
-            self._grammar = dialect.grammar_text(job.grammar.ebnf, sample.ending_ids)
         self._sends_bad_words = dialect.has("bad_words") and fresh
         self._has_all_stop_ids = len(sample.ending_ids) <= dialect.max_stop_ids
         counts_output = bool(params.presence_penalty or params.frequency_penalty)
         self.keeps_penalty_counts = counts_output and dialect.penalties_forget_the_prompt
 
+        # In open reasoning, a grammar of the answer bans nothing yet.
+        self._is_constrained = bool(job.grammar and job.grammar.binds(sample.output_token_ids))
+        rest = job.grammar.rest_after(sample.output_token_ids) if job.grammar else None
+        may_go_token_by_token = not fresh and self.keeps_penalty_counts and params.presence_penalty
+        self._grammar = None
+        if rest and (rest.travels or dialect.budgets_grammars) and not may_go_token_by_token:
+            can_send = dialect.has("grammar")
+            self._grammar = dialect.grammar_text(rest.ebnf, sample.ending_ids) if can_send else None
+
         needs_min_tokens = bool(sample.stop_set) and not sample.may_stop(sample.output_token_ids)
+        under_grammar = self._is_constrained
         self._sends_min_tokens = (
             needs_min_tokens
-            and (dialect.bans_stop_set_under_grammar if job.grammar else dialect.bans_stop_set)
+            and (dialect.bans_stop_set_under_grammar if under_grammar else dialect.bans_stop_set)
             and self._has_all_stop_ids
             and not params.ignore_eos  # engines ban their EOS all the same
         )
-        can_bias = dialect.has("logit_bias") and not job.grammar
+        can_bias = dialect.has("logit_bias") and not under_grammar
         self._biases_stop_set = needs_min_tokens and can_bias and not self._sends_min_tokens
 
         # The settings that are upheld by rejection sampling: a banned token is drawn again.
@@ -58,7 +65,7 @@ class LegPlanner:
             len(word) > longest_banned_by_bias for word in sample.bad_word_ids
         ):
             self.redrawn.append("bad_words")
-        if params.constraint and self._grammar is None:
+        if params.constraint and under_grammar and self._grammar is None:
             self.redrawn.append(params.constraint)
 
     def leg(self, bans: Bans, seed: int | None) -> Leg:
@@ -66,6 +73,7 @@ class LegPlanner:
         sample, params, dialect = self._sample, self._params, self._dialect
         done, redraws = len(bans.output), len(bans.rejected)
         first = not done and not redraws
+        sends_grammar = done == len(sample.output_token_ids) and not redraws
         still_banned = params.min_tokens - done
         bias = dict(params.logit_bias or {})
         asked: dict[str, Any] = {
@@ -74,13 +82,13 @@ class LegPlanner:
             "min_tokens": max(0, still_banned) if self._sends_min_tokens else 0,
             "stop_token_ids": tuple(sorted(sample.ending_ids)[: dialect.max_stop_ids]),
             "ignore_eos": params.ignore_eos and not params.constraint,
-            "grammar": self._grammar if first else None,
+            "grammar": self._grammar if sends_grammar else None,
             "bad_words": params.bad_words if self._sends_bad_words else (),
             "seed": seed if params.temperature else None,
         }
         if dialect.picks_logprobs_mode:
             asked["logprobs_mode"] = mode_to_ask_for(dialect, sample)
-        if params.constraint and asked["grammar"] is None:
+        if self._is_constrained and asked["grammar"] is None:
             asked["min_tokens"] = 0  # a grammar that allows no more must be free to end
 
         if not self._sends_bad_words:
@@ -92,6 +100,8 @@ class LegPlanner:
         verdicts: tuple[Verdict, ...] = ()
         if done and self.keeps_penalty_counts:
             verdicts = carry_penalties(sample, bans.output, asked, bias, dialect, self._strict)
+        if redraws and params.constraint and not self._is_constrained:
+            verdicts += tuple(redraw_verdicts(dialect, params, params.constraint))
 
         watched = self._watched or self._may_overrun(first, asked)
         if (
@@ -146,6 +156,16 @@ class LegPlanner:
         elif by == "grammar":
             asked["grammar"] = one_token_of(banned, or_nothing=may_end, exclude=True)
         return None
+
+
+def redraw_verdicts(dialect: Dialect, params: SamplingParams, setting: str) -> Iterator[Verdict]:
+    """Where rejection sampling does not give the contract's distribution."""
+    if params.temperature and dialect.allows_by == "nothing":
+        reason = "it cannot ban tokens, so the next best replaces one that keeps coming"
+        yield Verdict(setting, Support.APPROXIMATE, reason, "use greedy, or another backend")
+    elif params.temperature and is_in_use(params, Kind.FILTER):
+        reason = "the ban is applied after its filters, not before"
+        yield Verdict(setting, Support.APPROXIMATE, reason, f"turn off {', '.join(FILTERS)}")
 
 
 def _ban(bias: dict[int, float], token_ids: Sequence[int]) -> None:

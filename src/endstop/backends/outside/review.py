@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from endstop.backends.outside.dialect import MODE_STAGES, Dialect
-from endstop.backends.outside.leg_planner import LegPlanner
+from endstop.backends.outside.leg_planner import LegPlanner, redraw_verdicts
 from endstop.backends.outside.logprob_modes import difference
 from endstop.backends.protocol import Job
-from endstop.contract.layers import is_in_use, is_neutral
-from endstop.contract.params import FILTERS, FIRST_RELEASE_SETTINGS, Kind, SamplingParams
+from endstop.contract.layers import is_neutral
+from endstop.contract.params import FIRST_RELEASE_SETTINGS, SamplingParams
 from endstop.contract.sample import Sample
 from endstop.contract.support import Support, Verdict
 
@@ -20,7 +20,7 @@ def review(dialect: Dialect, job: Job, engine_mode: str | None) -> Iterator[Verd
         if quirk.applies(params):
             yield Verdict(quirk.setting, quirk.support, quirk.reason, quirk.way_out)
     planner = LegPlanner(dialect, job)
-    yield from _review_emulation(dialect, planner, job.sample)
+    yield from _review_emulation(dialect, planner, job)
     if params.logprobs is not None:
         yield from _review_logprobs(dialect, planner, job.sample, engine_mode)
 
@@ -37,16 +37,12 @@ def _review_values(dialect: Dialect, params: SamplingParams) -> Iterator[Verdict
             yield Verdict(name, entry.support, entry.note, entry.way_out)
 
 
-def _review_emulation(dialect: Dialect, planner: LegPlanner, sample: Sample) -> Iterator[Verdict]:
-    params = sample.params
-    for name in planner.redrawn if params.temperature else ():
-        if dialect.allows_by == "nothing":
-            reason = "it cannot ban tokens, so the next best replaces one that keeps coming"
-            yield Verdict(name, Support.APPROXIMATE, reason, "use greedy, or another backend")
-        elif is_in_use(params, Kind.FILTER):
-            reason = "the ban is applied after its filters, not before"
-            yield Verdict(name, Support.APPROXIMATE, reason, f"turn off {', '.join(FILTERS)}")
-    if planner.keeps_penalty_counts and (sample.output_token_ids or planner.redrawn):
+def _review_emulation(dialect: Dialect, planner: LegPlanner, job: Job) -> Iterator[Verdict]:
+    sample, params = job.sample, job.sample.params
+    for name in planner.redrawn:
+        yield from redraw_verdicts(dialect, params, name)
+    takes_legs = sample.output_token_ids or planner.redrawn or job.goes_on_later
+    if planner.keeps_penalty_counts and takes_legs:
         name = "presence_penalty" if params.presence_penalty else "frequency_penalty"
         reason = "it cannot restore the output's counts in the middle of a sample"
         if not dialect.has("logit_bias"):

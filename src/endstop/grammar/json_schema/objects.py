@@ -1,7 +1,7 @@
 """Rules for JSON objects: the named properties in order, and then any others."""
 
-import json
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
 from endstop.grammar.json_schema import anchors
 from endstop.grammar.json_schema.alternatives import ABSENT, MENTIONED, Alternatives, Case
@@ -9,40 +9,49 @@ from endstop.grammar.json_schema.anchors import Condition
 from endstop.grammar.json_schema.departures import Departures
 from endstop.grammar.json_schema.linking import Schema
 from endstop.grammar.json_schema.patterns import Choice, literal, parse_pattern
-from endstop.grammar.json_schema.rule_writer import RuleWriter, Symbols, text
+from endstop.grammar.json_schema.rule_writer import RuleWriter, Symbols
 from endstop.grammar.json_schema.strings import Strings
 
 _MAX_NAME_CLASSES = 64
 
 
-def quoted(string: str) -> str:
-    """The literal for a JSON string, in its shortest spelling."""
-    spelled = json.dumps(string, ensure_ascii=False)
-    return text(spelled.encode(errors="backslashreplace").decode())  # a lone surrogate is escaped
+@dataclass(frozen=True)
+class Punctuation:
+    """How an object's members are written."""
+
+    names: Strings
+    before_name: Symbols
+    colon: Symbols
+    comma: Symbols
+    enclosed: Callable[[str, bool], list[Symbols]]  # from the members' rule, and if none may come
+    sorts_names: bool = False
 
 
 class Objects:
     def __init__(
         self,
         rules: RuleWriter,
-        strings: Strings,
+        punctuation: Punctuation,
         alternatives: Alternatives,
         departures: Departures,
         value_rule: Callable[[Iterable[Schema]], str],
     ) -> None:
-        self._rules, self._strings, self._alternatives = rules, strings, alternatives
-        self._departures, self._value_rule = departures, value_rule
+        self._rules, self._marks, self._alternatives = rules, punctuation, alternatives
+        self._strings, self._departures = punctuation.names, departures
+        self._value_rule = value_rule
 
     def body(self, case: Case) -> list[Symbols]:
         rules, required = self._rules, set(case.listed("required"))
         keywords = ("properties", MENTIONED, "required", ABSENT)
         names = list(dict.fromkeys(name for each in keywords for name in case.listed(each)))
         members = []
-        for name in names:
+        for name in sorted(names, key=str.lower) if self._marks.sorts_names else names:
             fits = self._alternatives.may_fit(name, case.values("propertyNames"))
             value = self._value_rule([*case.property_schemas(name), fits])
             if value != rules.nothing or name in required:
-                members.append(((quoted(name), *rules.colon, value), name in required))
+                members.append(
+                    (self._member(self._strings.constant(name), value), name in required)
+                )
         least, most = case.count_bounds("Properties")
         is_closed = (
             any(map(case.values, ("properties", "patternProperties")))
@@ -56,7 +65,10 @@ class Objects:
         if most is not None and not has_others and most >= len(members):
             most = None
         content = self._members(members, other, least if least > len(required) else 0, most)
-        return rules.bracketed("{", content, "}", or_empty=not required and not least)
+        return self._marks.enclosed(content, not required and not least)
+
+    def _member(self, name: Symbols, value: str) -> Symbols:
+        return (*self._marks.before_name, *name, *self._marks.colon, value)
 
     def _members(
         self, members: list[tuple[Symbols, bool]], other: str, least: int, most: int | None
@@ -68,8 +80,8 @@ class Objects:
         def others_after(count: int) -> str:
             fewest, room = max(0, least - count), None if most is None else most - count
             if count:
-                return rules.repeat((*rules.comma, other), fewest, room)
-            more = rules.repeat((*rules.comma, other), max(0, fewest - 1), room and room - 1)
+                return rules.repeat((*self._marks.comma, other), fewest, room)
+            more = rules.repeat((*self._marks.comma, other), max(0, fewest - 1), room and room - 1)
             return rules.nothing if room == 0 else rules.define([(other, more)])
 
         rest = [others_after(count) for count in range(top + 1)]
@@ -78,7 +90,7 @@ class Objects:
             for count in range(min(position, top) + 1):
                 alternatives: list[Symbols] = [] if is_required else [(following[count],)]
                 if count != most:
-                    comma = rules.comma if count else ()
+                    comma = self._marks.comma if count else ()
                     alternatives.append((*comma, *member, following[min(count + 1, top)]))
                 rest.append(rules.define(alternatives))
         return rest[0]
@@ -94,7 +106,7 @@ class Objects:
                 schemas += found or [part.get("additionalProperties", True)]
             if (value := self._value_rule(schemas)) != self._rules.nothing:
                 name = self._name(case, [*conditions, unnamed] if names else conditions)
-                yield (name, *self._rules.colon, value)
+                yield self._member((name,), value)
 
     def _name_classes(self, sources: list[str]) -> list[tuple[list[str], list[Condition]]]:
         """The names, split by which of the patterns they match."""

@@ -77,7 +77,7 @@ class RuleWriter:
 
     def ebnf(self, root: str) -> str | None:
         """None if `root` matches nothing."""
-        alive = self._alive()
+        alive = self.alive()
         if root not in alive:
             return None
         lines, pending, seen = [f"root ::= {root}"], [root], {root}
@@ -94,7 +94,7 @@ class RuleWriter:
             lines.append(f"{name} ::= {' | '.join(alternatives)}")
         return "\n".join(lines) + "\n"
 
-    def _alive(self) -> set[str]:
+    def alive(self) -> set[str]:
         """The rules that match some finite text."""
         waiting: dict[str, list[tuple[str, set[str]]]] = {}
         pending = []

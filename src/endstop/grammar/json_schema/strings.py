@@ -1,6 +1,7 @@
 """Rules for JSON strings. Patterns, formats and lengths apply to the decoded characters."""
 
 import functools
+import json
 from collections.abc import Iterable
 
 from endstop.grammar.json_schema import anchors, characters, dfa
@@ -17,7 +18,7 @@ from endstop.grammar.json_schema.patterns import (
     Sequence,
     parse_pattern,
 )
-from endstop.grammar.json_schema.rule_writer import RuleWriter, Symbols, character_class
+from endstop.grammar.json_schema.rule_writer import RuleWriter, Symbols, character_class, text
 from endstop.grammar.json_schema.spelling import BACKSLASH, QUOTE, UNESCAPED, Spelling, code_units
 from endstop.grammar.rules import LAST_CHARACTER, Ranges
 
@@ -52,6 +53,11 @@ class Strings:
         formats = [FORMATS[name] for name in case.values("format") if name in FORMATS]
         conditions += (Condition("format", parse_pattern(each).tree) for each in formats)
         return self._string(tuple(conditions), *case.count_bounds("Length"))
+
+    def constant(self, string: str) -> Symbols:
+        """One string, in its shortest spelling."""
+        spelled = json.dumps(string, ensure_ascii=False)
+        return (text(spelled.encode(errors="backslashreplace").decode()),)  # for a lone surrogate
 
     def may_hold(self, conditions: Iterable[Condition]) -> bool:
         """Whether some string meets them all, as far as is known."""

@@ -9,7 +9,7 @@ from endstop.grammar.json_schema.alternatives import NARROWED, Alternatives, Cas
 from endstop.grammar.json_schema.departures import Departures
 from endstop.grammar.json_schema.linking import TYPES, Schema
 from endstop.grammar.json_schema.numbers import Numbers
-from endstop.grammar.json_schema.objects import Objects, quoted
+from endstop.grammar.json_schema.objects import Objects, Punctuation
 from endstop.grammar.json_schema.rule_writer import RuleWriter, Symbols, text
 from endstop.grammar.json_schema.strings import Strings
 from endstop.grammar.json_schema.validation import Validator
@@ -19,25 +19,33 @@ _IMPLIED_BY = {"object": ("properties", "additionalProperties"), "array": ("item
 
 
 class Values:
-    def __init__(self, root: dict[str, Any], validator: Validator, departures: Departures) -> None:
-        self._root, self._departures = root, departures
-        self._rules = rules = RuleWriter()
+    def __init__(
+        self, root: dict[str, Any], validator: Validator, departures: Departures, rules: RuleWriter
+    ) -> None:
+        self._root, self._departures, self._rules = root, departures, rules
         self._alternatives = Alternatives(root, validator)
         self._strings, self._numbers = Strings(rules, departures), Numbers(rules, departures)
-        self._objects = Objects(rules, self._strings, self._alternatives, departures, self._rule)
+
+        def in_braces(content: str, or_empty: bool) -> list[Symbols]:
+            return rules.bracketed("{", content, "}", or_empty)
+
+        self._punctuation = Punctuation(self._strings, (), rules.colon, rules.comma, in_braces)
+        self._objects = Objects(
+            rules, self._punctuation, self._alternatives, departures, self._rule
+        )
         self._names: dict[tuple[int, ...], tuple[str, Case]] = {}  # the case keeps its key in use
         self._unfilled: list[tuple[str, str, Case]] = []
 
-    def ebnf(self) -> str:
-        root = self._rule([self._root])
+    def write(self) -> str:
+        """Write the schema's rules, and return the name of its own."""
+        root = self._root_rule()
         while self._unfilled:
             name, kind, case = self._unfilled.pop()
             self._rules.fill(name, (self._objects.body if kind == "object" else self._array)(case))
-        ebnf = self._rules.ebnf(root)
-        if ebnf is None:
-            reasons = "".join(f", given that {each}" for each, _ in self._departures.explained())
-            raise ValueError(f"no value satisfies it{reasons}. Loosen it.")
-        return ebnf
+        return root
+
+    def _root_rule(self) -> str:
+        return self._rule([self._root])
 
     def _rule(self, schemas: Iterable[Schema]) -> str:
         cases = self._alternatives.of(schemas)
@@ -53,10 +61,13 @@ class Values:
             whole = "number" not in case.types
             return self._rules.define(s for each in constants for s in self._constant(each, whole))
         self._alternatives.declare(case, self._departures)
+        return self._rules.either(self._of_type(kind, case) for kind in self._kinds(case))
+
+    def _kinds(self, case: Case) -> list[str]:
         types = case.types - {"integer"} if "number" in case.types else case.types
         if not case.values("type"):
             types = {kind for kind, by in _IMPLIED_BY.items() if any(map(case.values, by))} or types
-        return self._rules.either(self._of_type(kind, case) for kind in TYPES if kind in types)
+        return [kind for kind in TYPES if kind in types]
 
     def _of_type(self, kind: str, case: Case) -> str:
         if kind in ("object", "array"):  # filled later, since they may hold themselves
@@ -67,7 +78,10 @@ class Values:
         if kind in ("number", "integer"):
             return self._numbers.rule(case, whole=kind == "integer")
         words = ("true", "false") if kind == "boolean" else ("null",)
-        return self._rules.define((text(word),) for word in words)
+        return self._rules.define(each for word in words for each in self._word(word))
+
+    def _word(self, word: str) -> list[Symbols]:
+        return [(text(word),)]
 
     def _array(self, case: Case) -> list[Symbols]:
         rules, (least, most) = self._rules, case.count_bounds("Items")
@@ -104,13 +118,14 @@ class Values:
             is_object, symbols = isinstance(value, dict), list[str]()
             for name, each in value.items() if isinstance(value, dict) else enumerate(value):
                 symbols += rules.comma if symbols else ()
-                symbols += (quoted(str(name)), *rules.colon) if is_object else ()
+                names = self._punctuation.names
+                symbols += (*names.constant(str(name)), *rules.colon) if is_object else ()
                 symbols.append(rules.define(self._constant(each)))
             opening, closing = "{}" if is_object else "[]"
             content = rules.define([tuple(symbols)] if symbols else [])
             yield from rules.bracketed(opening, content, closing, or_empty=not symbols)
         elif isinstance(value, str):
-            yield (quoted(value),)
+            yield self._strings.constant(value)
         elif isinstance(value, Decimal):
             if is_short_integer := value.adjusted() < 400 and value == value.to_integral_value():
                 yield (text(str(int(value))),)
@@ -118,4 +133,4 @@ class Values:
                 as_float = repr(float(value))
                 yield (text(as_float if Decimal(as_float) == value else str(value)),)
         else:
-            yield (text(json.dumps(value)),)
+            yield from self._word(json.dumps(value))
