@@ -9,8 +9,9 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_MODELS_TEMPLATE = """\
 <|im_start|>system
 You may call these functions: {{ tools | tojson }}<|im_end|>
-{% for message in messages %}<|im_start|>{{ message.role }}
-{{ message.content }}{% for call in message.tool_calls %}
+{% for message in messages %}<|im_start|>{% if message.role == "tool" %}user
+The result is {{ message.content }}. Tell me that in a sentence.{% else %}{{ message.role }}
+{{ message.content }}{% endif %}{% for call in message.tool_calls %}
 <tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|im_end|>
 {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
 {% endif %}"""

@@ -44,4 +44,5 @@ def test_the_tool_loop_example(pinned_smol):
         call["id"],
         arguments["a"] * arguments["b"],
     )
+    assert result["content"] in chat.messages[3]["content"]
     assert [logprob < 0 for logprob in chat.logprobs] == list(map(bool, chat.loss_mask))

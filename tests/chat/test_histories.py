@@ -231,3 +231,27 @@ def test_a_turn_that_stops_at_its_calls_closer_gets_the_rest_of_the_turn():
     assert checkpoint.text_of(chat.token_ids) == by_the_template(
         "deepseekv3_v5", [USER, TURN, RESULT]
     )
+
+
+@pytest.mark.parametrize("name", MAIN)
+@pytest.mark.parametrize("depth", [140, 400, 950, 20_000])
+def test_deep_arguments_render_or_are_refused_by_name(name, depth):
+    value = "deep"
+    for _ in range(depth):
+        value = [value]
+    as_text = '{"text": ' + "[" * depth + '"deep"' + "]" * depth + "}"
+    for arguments in (as_text, {"text": value}):
+        function = {"name": TOOLS[0]["function"]["name"], "arguments": arguments}
+        chat = [USER, TURN | {"tool_calls": [{"id": "call00000", "function": function}]}, RESULT]
+        if depth < 150 or arguments is as_text:
+            assert "deep" in render(name, chat, escape_control_tokens=True)[0]
+        else:
+            with pytest.raises(PromptError, match="Message 1 nests deeper than the limit"):
+                render(name, chat)
+
+
+def test_a_cyclic_tool_is_refused():
+    schema = {}
+    schema |= {"anyOf": [schema, schema]}
+    with pytest.raises(PromptError, match="A tool nests deeper"):
+        render("qwen3", [USER], tools=[{"name": "f", "parameters": schema}])

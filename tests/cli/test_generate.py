@@ -101,3 +101,18 @@ def test_mistakes_get_one_line_and_status_two(endstop, tiny_folder, arguments, m
     done = endstop("generate", tiny_folder, *arguments)
     assert (done.status, done.out) == (2, "")
     assert message in done.err.splitlines()[-1]
+
+
+def test_control_tokens_in_messages_can_stay_text(endstop, tiny_folder, tiny, tmp_path):
+    eos = tiny.checkpoint.tokenizer.eos_token
+    source = write_rows(tmp_path / "in.jsonl", {"messages": [{"role": "user", "content": eos}]})
+    common = ("generate", tiny_folder, "--max-tokens", 1, "--json")
+    for given in (("--chat", eos), ("--input", source)):
+        runs = [endstop(*common, *given, *flag) for flag in ([], ["--escape-control-tokens"])]
+        plain, escaped = (run.records[0]["prompt_token_ids"] for run in runs)
+        token = tiny.checkpoint.tokenizer.eos_token_id
+        assert plain.count(token) == escaped.count(token) + 1
+        assert tiny.checkpoint.text_of(plain) == tiny.checkpoint.text_of(escaped)
+    job = (*common, "--input", source, "--output", tmp_path / "out.jsonl")
+    assert endstop(*job).status == 0
+    assert "other settings" in endstop(*job, "--escape-control-tokens").err

@@ -10,6 +10,7 @@ _TRTLLM = {"tempered logprobs", "prompt logprobs"}
 _MEGATRON = {
     *(*_OUTPUT_PENALTIES, *_NOT_RAW, _REPETITION, "logit_bias", "min_p", "top_p before min_p"),
     *("top_k before top_p", *_TOP_LOGPROBS, "prompt logprobs", "grammar endings"),
+    *("a grammar starts after the reasoning", "a grammar holds after the reasoning"),
 }
 DECLARED = {
     "local": set(),

@@ -34,7 +34,7 @@ REASONING = [
     Request("<think>No.</think>Yes.\n" * 4, regex="Y[a-z]+", constraint_scope="answer"),
     Request("A number: ", regex="[0-9]{2}", **NUMBER_AFTER),
     Request("the cat, " * 4, **LOOPS),
-    Request("日本の首都は<think>日本の首都は", thinking_budget=1, frequency_penalty=0.3),
+    Request("日本の首都は<think>日本の首都は", thinking_budget=1),
 ]
 
 

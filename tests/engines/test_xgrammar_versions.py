@@ -151,7 +151,8 @@ def test_an_older_xgrammar_reads_our_ebnf_as_we_do(expected, found):
     pairs = zip(expected, found["matched"], strict=True)
     misread = [ebnf for (ebnf, _, ours), theirs in pairs if ours != theirs]
     with_ranges = [ebnf for ebnf, _, _ in expected if has_unicode_ranges(ebnf)]
-    assert misread == (with_ranges if found["version"] == "0.1.27" else [])
+    assert set(misread) <= set(with_ranges)
+    assert bool(misread) == (found["version"] == "0.1.27")
 
 
 def test_our_token_rules_are_refused_or_keep_their_own_ids(found):

@@ -25,9 +25,12 @@ class JobIdentity:
 
     model: str
     settings: str
+    escapes: bool = False  # every row's `escape_control_tokens`
 
     @classmethod
-    def of(cls, llm_arguments: dict[str, Any], params: SamplingParams) -> Self:
+    def of(
+        cls, llm_arguments: dict[str, Any], params: SamplingParams, escapes: bool = False
+    ) -> Self:
         def given(names: tuple[str, ...]) -> dict[str, Any]:
             return {name: llm_arguments[name] for name in names if llm_arguments.get(name)}
 
@@ -35,8 +38,9 @@ class JobIdentity:
         stacked = stack(llm_arguments["params"], params).given().items()
         # A job that was begun before a setting existed goes on with that setting at its default.
         kept = {k: v for k, v in stacked if k in FIRST_RELEASE_SETTINGS or not is_neutral(k, v)}
-        settings = [kept, given(_OTHER_ARGUMENTS)]
-        return cls(*(_hash(json.dumps(each, default=str), 16) for each in (model, settings)))
+        settings = [kept, given(_OTHER_ARGUMENTS), *(["escapes"] if escapes else [])]
+        of_model, of_settings = (_hash(json.dumps(x, default=str), 16) for x in (model, settings))
+        return cls(of_model, of_settings, escapes)
 
     def fingerprint(self, number: int, raw: RawRow) -> str:
         """16 hex digits. The first 8 say what differs, and the last 8 cover everything."""

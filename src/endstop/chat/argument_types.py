@@ -7,6 +7,8 @@ from contextlib import suppress
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
+from endstop.chat.nested import nests_too_deeply
+
 # Jinja prints Python's words, so models that were trained through it do too.
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _TYPES = {
@@ -23,12 +25,12 @@ _MAX_PYTHON_LITERAL = 1 << 16  # characters; Python's parser keeps the GIL
 
 def read_json(text: str) -> Any:
     """Raises `ValueError` for all that could not be written as JSON again."""
-    try:
+    with suppress(RecursionError):
         value = json.loads(text, parse_constant=_not_json)
         json.dumps(value, allow_nan=False)
-    except RecursionError:
-        raise ValueError("It nests too deeply.") from None
-    return value
+        if not nests_too_deeply(value):
+            return value
+    raise ValueError("It nests too deeply.")
 
 
 def typed(text: str, name: str, parameters: Any) -> Any:

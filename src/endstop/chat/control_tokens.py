@@ -6,34 +6,16 @@ carries inline, and older releases lack it.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from itertools import groupby
 from typing import Any
 
+from endstop.chat.nested import strings_in
 from endstop.contract.errors import PromptError
 
 _MARKS = [*map(chr, range(0xFDD2, 0xFDF0))]  # noncharacters
 _AS_ID = "\U0010fffe"  # before each control token that is to be encoded as its id
-
-
-def strings_in(value: Any) -> Iterator[str]:
-    pending = [value]
-    while pending:
-        if isinstance(each := pending.pop(), str):
-            yield each
-        elif isinstance(each, Mapping):
-            pending += (*each, *each.values())
-        elif isinstance(each, list | tuple):
-            pending += each
-
-
-def with_strings(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, Mapping):
-        return {with_strings(k, change): with_strings(v, change) for k, v in value.items()}
-    if isinstance(value, list | tuple):
-        return [with_strings(each, change) for each in value]
-    return change(value) if isinstance(value, str) else value
 
 
 def unused_mark(value: Any) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from endstop.chat.argument_types import read_json
-from endstop.chat.control_tokens import with_strings
+from endstop.chat.nested import check_depth, with_strings
 from endstop.contract.errors import PromptError
 from endstop.contract.message import Message
 from endstop.contract.names import quote
@@ -55,6 +55,7 @@ def _neutral(number: int, given: Any) -> Neutral:
     message = as_mapping(given)
     if message is None or not isinstance(message.get("role"), str):
         raise PromptError(f"Message {number} needs a 'role' and a 'content': {quote(given)}.")
+    check_depth(message, f"Message {number}")
     if "content" not in message and message["role"] != "assistant":
         raise PromptError(f"Message {number} has no 'content': {quote(given)}.")
     neutral = {k: v for k, v in message.items() if v is not None and k not in _NOT_FOR_TEMPLATES}

@@ -5,17 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from endstop.chat import notices
-from endstop.chat.control_tokens import (
-    ControlTokens,
-    strings_in,
-    unused_mark,
-    with_strings,
-    without_mark,
-)
+from endstop.chat.control_tokens import ControlTokens, unused_mark, without_mark
 from endstop.chat.families import UNKNOWN
 from endstop.chat.family import Family
 from endstop.chat.marked_text import escaped
 from endstop.chat.messages import Neutral, with_arguments
+from endstop.chat.nested import strings_in, with_strings
 from endstop.chat.parser import parse_text
 from endstop.chat.shaping import ROLES, Shaper
 from endstop.chat.syntax import syntax_of

@@ -6,6 +6,7 @@ from typing import Any
 
 from endstop.chat.calls import Parameters
 from endstop.chat.messages import as_mapping
+from endstop.chat.nested import check_depth
 from endstop.contract.errors import PromptError, SettingError
 from endstop.contract.names import quote
 
@@ -96,6 +97,7 @@ def _clean(tool: Any) -> Tool:
             raise PromptError(f"The tool {quote(tool)} has no schema: {error}") from error
     if (given := as_mapping(tool)) is None:
         raise PromptError(f"A tool should be a JSON schema or a function, not {quote(tool)}.")
+    check_depth(given, "A tool")
     return {
         key: {k: v for k, v in value.items() if v is not None}
         if key == "function" and isinstance(value, Mapping)

@@ -30,6 +30,10 @@ def generate(
     prompt: Annotated[str | None, typer.Option(help="Text to continue.")] = None,
     chat: Annotated[str | None, typer.Option(help="A user's message to answer.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message for --chat.")] = None,
+    escapes: Annotated[
+        bool,
+        typer.Option("--escape-control-tokens", help="Those that messages spell stay text."),
+    ] = False,
     input_path: Annotated[
         Path | None, typer.Option("--input", help="JSON Lines, JSON, CSV or Parquet; - for stdin.")
     ] = None,
@@ -64,7 +68,9 @@ def generate(
     layers.stack(arguments["params"], params)  # a clash is reported before the model loads
     if input_path is not None:
         on_ray = RayOptions(ray, workers, gpus_per_worker) if ray else None
-        job = FileJob(arguments, params, input_path, output_path, overwrite, encoding, on_ray)
+        job = FileJob(
+            arguments, params, input_path, output_path, overwrite, encoding, on_ray, escapes
+        )
         generate_file(job)
         return
     if not as_json and (params.logprobs, params.prompt_logprobs) != (None, None):
@@ -72,6 +78,7 @@ def generate(
     roles = {"system": system, "user": chat}
     messages = [{"role": role, "content": text} for role, text in roles.items() if text is not None]
     # The seed is the request's own, so that a completion's seed replays it here.
+    chat_options["escape_control_tokens"] = escapes
     request = Request(messages if prompt is None else prompt, params, **chat_options)
     asyncio.run(_generate_one(AsyncLLM(**arguments), request, as_json))
 

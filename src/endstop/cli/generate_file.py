@@ -41,10 +41,11 @@ class FileJob:
     overwrite: bool
     encoding: str | None
     ray: RayOptions | None
+    escapes: bool = False
 
 
 def generate_file(job: FileJob) -> None:
-    identity = JobIdentity.of(job.llm_arguments, job.params)
+    identity = JobIdentity.of(job.llm_arguments, job.params, job.escapes)
     with ExitStack() as stack:
         source = stack.enter_context(_rereadable(job.input_path))
         # Reading it all first finds a broken file before the model loads.

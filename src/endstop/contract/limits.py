@@ -10,6 +10,7 @@ MAX_BEAM_WIDTH = 64
 MAX_LOGPROBS = 100
 MAX_GRAMMAR_BYTES = 1 << 20
 MAX_SCHEMA_DEPTH = 64
+MAX_CHAT_DEPTH = 150  # levels of JSON in a message, a tool or a call's arguments
 MAX_LOGIT_BIAS = 100.0
 MAX_CACHE_SALT_BYTES = 4096
 MAX_PATTERN_SIZE = 4096  # of repetition_detection

@@ -1,5 +1,6 @@
 """Tries a chat on a checkpoint's template: render it, parse the assistant's turn, and bridge."""
 
+import re
 import warnings
 from typing import Any
 
@@ -12,6 +13,7 @@ _ASK = {"role": "user", "content": "What does the word mean?"}
 _ARGUMENTS = {"word": "75001"}
 _CALL = {"id": "call00000", "function": {"name": "look_up", "arguments": _ARGUMENTS}}
 _WORDS = "It is a postcode."
+_INSIDE_A_TAG = re.compile(r"<[^<>\s]*\Z")
 
 
 def round_trip(checkpoint: Checkpoint) -> dict[str, str | None]:
@@ -41,16 +43,14 @@ def _try_steps(checkpoint: Checkpoint, problems: dict[str, str | None]) -> None:
         problems["render"] = "The template leaves out an assistant's turn, or what follows it."
         return
 
-    # The turn begins where the two part, since a history may lack the prompt's opened reasoning.
-    pairs = enumerate(zip(prompt, whole, strict=False))
-    start = next((place for place, (a, b) in pairs if a != b), len(prompt))
+    start = _turn_start(checkpoint, prompt, whole)
     bridging, problems["parse"] = chat_format.bridging, None
     endings = {*checkpoint.eos_token_ids, bridging.end_marker, bridging.call_end_marker}
     after = (n for n in range(start, len(whole)) if said in checkpoint.text_of(whole[start:n]))
     end = next(n for n in after if whole[n] in endings or _begins(then, checkpoint, whole[n:]))
     message = chat_format.parse(whole[start:end], tools=tools, prompt_token_ids=whole[:start])
-    read = [call.arguments for call in message.tool_calls] if has_calls else message.content.strip()
-    if read != ([_ARGUMENTS] if has_calls else _WORDS) and not (not has_calls and _WORDS in read):
+    arguments = [call.arguments for call in message.tool_calls]
+    if not (arguments == [_ARGUMENTS] if has_calls else _WORDS in message.content):
         own = checkpoint.text_of(whole[start:end])
         problems["parse"] = f"The turn {quote(own)} is not read as the message that gave it."
 
@@ -63,6 +63,16 @@ def _try_steps(checkpoint: Checkpoint, problems: dict[str, str | None]) -> None:
             problems["bridge"] = f"After a turn comes {quote(ours)}, not {quote(theirs)}."
     else:
         problems["bridge"] = "The template ends the turn with no token that ends a sequence."
+
+
+def _turn_start(checkpoint: Checkpoint, prompt: list[int], whole: list[int]) -> int:
+    """Where the two part, since a history may lack the reasoning that the prompt opens."""
+    pairs = enumerate(zip(prompt, whole, strict=False))
+    start = next((place for place, (a, b) in pairs if a != b), len(prompt))
+    # Two markers that are text may begin alike, as <think> and <tool_call> do.
+    while start < len(prompt) and _INSIDE_A_TAG.search(checkpoint.text_of(whole[:start])):
+        start -= 1
+    return start
 
 
 def _begins(message: dict[str, str], checkpoint: Checkpoint, token_ids: list[int]) -> bool:
