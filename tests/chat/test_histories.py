@@ -41,7 +41,7 @@ def render(name, messages, tools=TOOLS, **options):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_each_spelling_of_one_history_gives_the_templates_prompt(name):
-    as_text = [call('{"text":"\\u00e9"}')]
+    as_text = [call('{"text": "é"}' if MODELS[name].text_arguments else '{"text":"\\u00e9"}')]
     nulls = dict.fromkeys(("content", "reasoning", "refusal", "function_call", "audio", "name"))
     turns = [
         TURN | {"tool_calls": as_text},
@@ -54,6 +54,13 @@ def test_each_spelling_of_one_history_gives_the_templates_prompt(name):
     for turn in turns:
         history = [USER | {"tool_calls": None}, turn, RESULT | parts]
         assert render(name, history, tools) == (by_the_template(name, [USER, TURN, RESULT]), [])
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if MODELS[name].text_arguments])
+def test_a_template_that_reads_text_gets_the_arguments_as_they_were_sent(name):
+    sent = '{"text":"\\u00e9",  "count":1.0}'
+    text, seen = render(name, [USER, TURN | {"tool_calls": [call(sent)]}, RESULT])
+    assert (sent in text, seen) == (True, [])
 
 
 def assistant(**fields):

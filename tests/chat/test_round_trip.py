@@ -18,6 +18,7 @@ from tests.support.families import (
     MAIN,
     MODELS,
     TOOLS,
+    USER,
     as_sampled,
     by_the_template,
     call,
@@ -233,3 +234,15 @@ def test_the_grammar_of_a_forced_call_admits_the_templates_own(name, has_ids):
 @pytest.mark.parametrize("name", MODELS)
 def test_the_doctors_round_trip_passes(name):
     assert round_trip(checkpoint_of(name)) == {"render": None, "parse": None, "bridge": None}
+
+
+def test_carried_ids_are_kept_beside_reasoning_that_the_template_never_shows():
+    checkpoint, turn = checkpoint_of("qwen2_5"), {"role": "assistant", "content": "Yes"}
+    prompt = history_prompt("qwen2_5", [USER])[0]
+    by_letter = [
+        *(t for c in "Yes" for t in checkpoint.encode(c)),
+        *checkpoint.encode("<|im_end|>"),
+    ]
+    turn |= {"prompt_token_ids": prompt, "generation_token_ids": by_letter, "reasoning": "Hm"}
+    token_ids, is_anew = history_prompt("qwen2_5", [USER, turn, USER])
+    assert (token_ids[: len(prompt) + 4], is_anew) == (prompt + by_letter, False)

@@ -17,6 +17,7 @@ from endstop.contract.names import quote
 Neutral = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+AS_SENT = "arguments_as_sent"  # in a call whose arguments came as JSON text
 RECORDED_IDS = ("prompt_token_ids", "generation_token_ids")
 _NOT_FOR_TEMPLATES = {*REASONING_KEYS, *RECORDED_IDS, "generation_log_probs", "refusal"}
 _TEXT_KEYS = ("text", "refusal", "thinking")  # where the kinds of content part keep their text
@@ -48,7 +49,8 @@ def results_after(messages: Sequence[Neutral], number: int) -> Sequence[Neutral]
 
 
 def with_arguments(call: Neutral, arguments: Any) -> Neutral:
-    return call | {"function": call["function"] | {"arguments": arguments}}
+    rest = {key: value for key, value in call.items() if key != AS_SENT}
+    return rest | {"function": call["function"] | {"arguments": arguments}}
 
 
 def _neutral(number: int, given: Any) -> Neutral:
@@ -113,8 +115,11 @@ def _call(number: int, given: Any) -> dict[str, Any]:
         raise PromptError(f"Message {number} has a tool call with no function: {quote(given)}.")
     # Templates that print the whole function would show its keys, so their order is kept.
     own = {k: v for k, v in function.items() if v is not None} if function is not call else {}
-    own |= {"name": function.get("name") or "", "arguments": _arguments(function.get("arguments"))}
+    sent = function.get("arguments")
+    own |= {"name": function.get("name") or "", "arguments": _arguments(sent)}
     others = {k: v for k, v in call.items() if v not in (None, "") and k not in own}
+    if isinstance(sent, str) and sent.lstrip().startswith("{"):
+        others[AS_SENT] = sent
     return others | {"type": call.get("type") or "function", "function": own}
 
 

@@ -39,18 +39,19 @@ def render_history(
 
     if required_prefix:
         return continued()
-    if follows_template:
-        anew = chat_format.write(chat)
-        if anew.plain.startswith(text) and checkpoint.text_of(kept := continued()) == anew.plain:
-            return kept
-        return chat_format.encode(anew, context_length)
-    if EditCheck(chat_format, chat, given, stops).is_spelled_by(text, turn):
+    if not follows_template and EditCheck(chat_format, chat, given, stops).is_spelled_by(
+        text, turn
+    ):
         return continued()
-    notices.warn(
-        "The token ids in this history do not spell its messages, tools and template arguments, "
-        "so it is rendered anew. To keep the ids, give required_prefix_token_ids."
-    )
-    return chat_format.encode(chat_format.write(chat), context_length)
+    anew = chat_format.write(chat)
+    if anew.plain.startswith(text) and checkpoint.text_of(kept := continued()) == anew.plain:
+        return kept  # the template shows no difference
+    if not follows_template:
+        notices.warn(
+            "The token ids in this history do not spell its messages, tools and template "
+            "arguments, so it is rendered anew. To keep the ids, give required_prefix_token_ids."
+        )
+    return chat_format.encode(anew, context_length)
 
 
 def _recorded_ids(message: Mapping[str, Any]) -> list[int] | None:

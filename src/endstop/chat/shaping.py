@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from endstop.chat import notices
-from endstop.chat.messages import REASONING_KEYS, Neutral, results_after
+from endstop.chat.messages import AS_SENT, REASONING_KEYS, Neutral, results_after, with_arguments
 from endstop.chat.tools import Tool, function_of
 from endstop.chat.traits import Traits
 from endstop.contract.names import near_miss, quote
@@ -112,13 +112,10 @@ class Shaper:
     def _call(self, call: dict[str, Any]) -> dict[str, Any]:
         arguments = call["function"]["arguments"]
         if self._traits.call_shape.text_arguments and not isinstance(arguments, str):
-            arguments = json.dumps(arguments, ensure_ascii=False, default=str)
+            arguments = call.get(AS_SENT) or json.dumps(arguments, ensure_ascii=False, default=str)
         elif isinstance(arguments, str) and not self._traits.takes_text_arguments:
             arguments = {"arguments": arguments}  # it is not JSON, and the template needs an object
-        return call | {
-            "id": self._id(call["id"]),
-            "function": call["function"] | {"arguments": arguments},
-        }
+        return with_arguments(call, arguments) | {"id": self._id(call["id"])}
 
     def _id(self, call_id: Any) -> Any:
         if not self._traits.call_shape.short_ids or _SHORT_ID.fullmatch(str(call_id)):
