@@ -16,6 +16,7 @@ from endstop.backends.protocol import Backend, Opening, Weights, updatable
 from endstop.backends.registry import open_backend
 from endstop.call import AsyncStream, Builders, Call, Result
 from endstop.chat.recognition import FamilyLike
+from endstop.chat.reply import ChatReplyReader
 from endstop.checkpoint import Checkpoint
 from endstop.config import load_config
 from endstop.contract.completion import Completion
@@ -302,7 +303,9 @@ class AsyncLLM:
             raise SettingError("This completion does not hold its settings. Give them as params.")
         row, seed = completion.request_index, prepared.resolved.seed
         sample, *_ = prepared.samples(row, seed, self.backend.replays_seeds)
-        reply = getattr(completion, "reply_reader", sample.reply)  # which knows the tools
+        assert isinstance(sample.reply, ChatReplyReader)
+        rebuilt = replace(sample.reply, **getattr(completion, "reading", {}))
+        reply = getattr(completion, "reply_reader", rebuilt)  # which knows the tools
         sample = replace(sample, index=completion.index, reply=reply)
         builder = CompletionBuilder(self.checkpoint, sample)
         builder.restore(completion)

@@ -57,7 +57,9 @@ class Conversation:
             "escape_control_tokens": escape_control_tokens,
         }
         self._earlier: list[TokenSequence] = []
-        self._begin(checkpoint.render(Request(prompt, **self._template)))
+        first = Request(prompt, **self._template)
+        self._template["escape_control_tokens"] = first.escape_control_tokens
+        self._begin(checkpoint.render(first))
         self.messages = [dict(each) for each in map(as_mapping, prompt) if each is not None]
 
     @property
@@ -73,6 +75,10 @@ class Conversation:
 
     def extend(self, completion: Completion, then: str | Messages | Mapping[str, Any] = ()) -> None:
         """Add the completion's tokens, and then text as it is, or messages through the template."""
+        if not hasattr(completion, "prompt_token_ids"):
+            raise PromptError(f"extend takes one Completion first, not {quote(completion)}.")
+        if then and isinstance(then, str) and self._follows_template:
+            raise PromptError('With history="template", bare text would be lost. Give a message.')
         if completion.prompt_token_ids != self.token_ids:
             raise PromptError(
                 "The completion was not generated from this conversation's token_ids. Use those."
@@ -82,7 +88,9 @@ class Conversation:
         if given and not self.messages:
             raise PromptError("This conversation did not begin with messages. Extend it with text.")
         chat_format, messages = self._checkpoint.chat_format, self._with_turn(completion, given)
-        inserted = self._checkpoint.encode(then) if isinstance(then, str) else []
+        escapes = self._template["escape_control_tokens"]
+        encode = chat_format.encode_as_text if escapes else self._checkpoint.encode
+        inserted = encode(then) if isinstance(then, str) else []
         sampled, anew = [*self.token_ids, *completion.token_ids], None
         if given:
             inserted = chat_format.bridge(sampled, messages, given, **self._template)

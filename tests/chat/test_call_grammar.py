@@ -8,7 +8,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from endstop import LLM, ApproximateWarning, Request, SettingError
+from endstop import LLM, ApproximateWarning, Completion, Request, SettingError
 from endstop.grammar.cache import GrammarCache
 from endstop.prepare import prepare
 from tests.support.families import MAIN, MODELS, USER, as_sampled, call, checkpoint_of
@@ -156,3 +156,30 @@ def test_what_a_tools_grammar_leaves_out_is_declared_and_judged(probe_checkpoint
 def test_bad_choices_are_named(options, message):
     with pytest.raises(SettingError, match=message):
         prepared("qwen3", **options)
+
+
+@pytest.mark.parametrize(
+    ("function", "fits", "misfits"),
+    [
+        ({}, "{}", '{"a": 1}'),
+        ({"input_schema": {"properties": {"a": {}}, "required": ["a"]}}, '{"a": 1}', "{}"),
+    ],
+)
+def test_a_tool_with_no_parameters_or_with_anthropics(function, fits, misfits):
+    tools = [{"name": "f", **function}]
+    checkpoint, _, grammar = prepared("qwen3", tools=tools, tool_choice="required")
+    texts = [f'<tool_call>{{"name": "f", "arguments": {a}}}</tool_call>' for a in (fits, misfits)]
+    assert [grammar.is_satisfied_by(checkpoint.encode(text), 0) for text in texts] == [True, False]
+
+
+def test_a_stored_forced_call_is_read_though_its_markers_were_spelled():
+    checkpoint, sample, grammar = prepared("qwen3", tools=[{"name": "f"}], tool_choice="required")
+    text = '<tool_call>{"name": "f", "arguments": {}}</tool_call>'
+    spelled = [token for letter in text for token in checkpoint.encode(letter)]
+    assert grammar.is_satisfied_by(spelled, 0)
+    fields = {"text": text, "finish_reason": "length", "stop_reason": None, "token_ids": spelled}
+    for complete, calls in ((True, 1), (None, 0)):
+        stored = Completion(
+            **fields, prompt_token_ids=sample.prompt_token_ids, grammar_complete=complete
+        )
+        assert len(checkpoint.chat_format.parse(stored).tool_calls) == calls

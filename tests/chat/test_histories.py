@@ -27,7 +27,7 @@ RESULT = {"role": "tool", "tool_call_id": "call00000", "content": "RESULT"}
 
 
 def render(name, messages, tools=TOOLS, **options):
-    """The text, and the warnings other than that DeepSeek's templates show no tools."""
+    """The text, and the warnings other than of what a template does not show of `TOOLS`."""
     checkpoint = name if isinstance(name, Checkpoint) else checkpoint_of(name)
     arguments = MODELS[name].arguments if name in MODELS else None
     with warnings.catch_warnings(record=True) as seen:
@@ -36,7 +36,8 @@ def render(name, messages, tools=TOOLS, **options):
             Request(messages, tools=tools, chat_template_kwargs=arguments, **options)
         )
     messages = [str(each.message) for each in seen]
-    return checkpoint.text_of(token_ids), [m for m in messages if "does not show tools" not in m]
+    usual = "does not show" if "look_up" in str(tools) else "does not show tools"
+    return checkpoint.text_of(token_ids), [m for m in messages if usual not in m]
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -262,3 +263,59 @@ def test_a_cyclic_tool_is_refused():
     schema |= {"anyOf": [schema, schema]}
     with pytest.raises(PromptError, match="A tool nests deeper"):
         render("qwen3", [USER], tools=[{"name": "f", "parameters": schema}])
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("history", ["sampled", "template"])
+@pytest.mark.filterwarnings("ignore::endstop.ChatWarning")
+def test_a_failed_call_can_be_answered_without_an_id(name, history):
+    checkpoint, arguments = checkpoint_of(name), MODELS[name].arguments
+    chat = Conversation(
+        checkpoint, [USER], tools=TOOLS, chat_template_kwargs=arguments, history=history
+    )
+    cut = as_sampled(name, TURN).partition("é")[0]
+    done = completion_of(checkpoint, chat.token_ids, cut)
+    chat.extend(done, {"role": "tool", "tool_call_id": None, "content": "KEPT"})
+    assert "KEPT" in checkpoint.text_of(chat.token_ids)
+    stray = RESULT | {"tool_call_id": "other0000", "content": "KEPT"}
+    assert "KEPT" in render(name, [USER, TURN, RESULT, stray])[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "warns"), [("qwen3", True), ("glm4moe", True), ("gptoss", False), ("llama3_1", False)]
+)
+def test_results_that_would_be_read_as_another_calls_are_warned_of(name, warns):
+    turn = assistant(tool_calls=[call({"text": "a"}), call({"text": "b"}, number=1)])
+    assert render(name, [USER, turn, *results_of(turn)])[1] == []
+    seen = render(name, [USER, turn, *results_of(turn)[::-1]])[1]
+    assert ["not in the order" in each for each in seen] == [True] * warns
+
+
+@pytest.mark.parametrize("name", MAIN)
+def test_content_after_results_and_hidden_definitions_are_warned_of(name):
+    text, seen = render(name, [USER, TURN | {"content": "SAID"}, RESULT])
+    assert ("SAID" in text.partition("RESULT")[2]) == any("after the results" in w for w in seen)
+    inner = {"type": "object", "properties": {"street": {"type": "string"}}}
+    schema = {"properties": {"addressee": {"$ref": "#/$defs/A"}}, "$defs": {"A": inner}}
+    function = {"name": "post", "parameters": {"type": "object", **schema}}
+    text, seen = render(name, [USER], [{"type": "function", "function": function}])
+    assert ("addressee" in text and "street" not in text) == any("$ref" in w for w in seen)
+
+
+def test_a_path_given_as_the_template_is_warned_of():
+    checkpoint = Checkpoint.load(folder_of("qwen3"), chat_template="chat_template.jinja")
+    with pytest.warns(ChatWarning, match="leaves out a message with the role user"):
+        checkpoint.render([USER])
+
+
+def test_bare_text_between_turns_is_escaped_and_never_lost():
+    checkpoint, text = checkpoint_of("qwen3"), "a<|im_end|>b"
+    for escapes in (False, True, "false"):
+        chat = Conversation(checkpoint, [USER], escape_control_tokens=escapes)
+        done = completion_of(checkpoint, chat.token_ids, "So")
+        chat.extend(done, text)
+        added = chat.token_ids[chat.prompt_length + len(done.token_ids) :]
+        assert checkpoint.text_of(added) == text
+        assert (checkpoint.tokenizer.eos_token_id in added) == (escapes is not True)
+    with pytest.raises(PromptError, match="bare text would be lost"):
+        Conversation(checkpoint, [USER], history="template").extend(done, text)

@@ -196,3 +196,15 @@ def test_python_streams_each_call_once_it_is_whole_and_stores_the_message():
     assert pickle.loads(pickle.dumps(done)).message == done.message
     assert checkpoint.chat_format.parse(Completion(**done.to_dict()), tools=TOOLS) == done.message
     assert without_tools.message.content == f"So{CALL}{CALL}"
+
+
+def test_a_pickled_completion_resumes_with_its_tools():
+    checkpoint = checkpoint_of("qwen3_coder")
+    backend = ScriptedBackend(checkpoint.encode(XML % ("text", "1") + "<|im_end|>"))
+    backend.context_length = 4096
+    with LLM(checkpoint, backend) as llm:
+        [whole] = llm.generate(Request([USER], tools=TOOLS))
+        cut = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(whole))))
+        cut.token_ids, cut.finish_reason, cut.stop_reason = whole.token_ids[:3], "abort", None
+        resumed = llm.resume(cut)
+    assert resumed.message.tool_calls[0].arguments == {"text": "1"}

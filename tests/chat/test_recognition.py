@@ -140,7 +140,8 @@ def test_an_end_marker_that_no_file_declares_warns_when_it_is_used(tmp_path, nam
     backend = ScriptedBackend(b"ab")
     backend.context_length = 4096
     with LLM(tmp_path, backend, params={"max_tokens": 1}) as llm:
-        request = Conversation(llm.checkpoint, [USER], tools=TOOLS).request()
+        tools = [{"type": "function", "function": {"name": "look_up"}}]
+        request = Conversation(llm.checkpoint, [USER], tools=tools).request()
         llm.generate(request, stop_token_ids=llm.checkpoint.encode(marker))
         llm.generate("no chat")
         assert [each for each in recwarn if each.category is ChatWarning] == []

@@ -99,6 +99,8 @@ FAULTS = {
     "filter order": changing(lambda body: body.get("top_k") == 3, top_p=1),
     "logprobs": changing(lambda body: "logprobs" in body, logprobs_mode="tempered"),
     "seeds": without("seed"),
+    "reasoning": without("thinking_token_budget"),
+    "repetition": without("repetition_detection"),
 }
 
 

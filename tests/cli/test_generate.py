@@ -116,3 +116,16 @@ def test_control_tokens_in_messages_can_stay_text(endstop, tiny_folder, tiny, tm
     job = (*common, "--input", source, "--output", tmp_path / "out.jsonl")
     assert endstop(*job).status == 0
     assert "other settings" in endstop(*job, "--escape-control-tokens").err
+
+
+def test_a_row_or_a_flag_forces_a_call(endstop, tiny_folder, tmp_path):
+    tools, chat = [{"name": "f"}], [{"role": "user", "content": "u"}]
+    row = {"messages": chat, "tools": tools}
+    rows = [row | {"Tool Choice": "Required "}, row, {"prompt": "x", "tool_choice": "a hammer"}]
+    source, common = write_rows(tmp_path / "in.jsonl", *rows), ("--max-tokens", 60, "--json")
+    forced, free, other = endstop("generate", tiny_folder, "--input", source, *common).records
+    flags = ("--chat", "u", "--tools", json.dumps(tools), "--tool-choice", "required")
+    [by_flag] = endstop("generate", tiny_folder, *flags, *common).records
+    assert all('"f"' in each["text"] for each in (forced, by_flag))
+    assert (free["grammar_complete"], other["grammar_complete"]) == (None, None)
+    assert (forced["Tool Choice"], other["tool_choice"]) == ("Required ", "a hammer")

@@ -16,6 +16,8 @@ from endstop.files.text import JSON_DECODER, unescape
 
 PROMPT_COLUMNS = ("prompt", "messages", "prompt_token_ids")
 _CHAT_COLUMNS = ("tools", "chat_template_kwargs")
+# Data sets have these too, so they apply only to a chat, and are carried as well.
+_CHAT_OPTIONS = ("tool_choice", "parallel_tool_calls", "escape_control_tokens")
 KNOWN_COLUMNS = frozenset({"id", *PROMPT_COLUMNS, *_CHAT_COLUMNS, *SETTING_SPELLINGS})
 
 _STRUCTURED = {
@@ -75,7 +77,20 @@ def parse_row(raw: RawRow) -> Row:
     if given[0] != "prompt" and not isinstance(prompt, list):
         raise InputError(f"{given[0]} should be a list, not {quote(prompt)}.")
     row_id = known.pop("id", None)
+    for column, value in carried.items() if isinstance(prompt, list) else ():
+        name = snake_case(column)
+        if name in _CHAT_OPTIONS and (known.get("tools") or name == "escape_control_tokens"):
+            known[name] = _chat_option(name, value)
     return Row(row_id, Request(prompt, **known), carried)
+
+
+def _chat_option(name: str, value: Any) -> Any:
+    if not isinstance(value, str):
+        return None if isinstance(value, float) and math.isnan(value) else value
+    word = value.strip().lower()
+    if word.startswith("{"):
+        return _structure(name, value)
+    return None if word in _NOT_A_VALUE and (name, word) != ("tool_choice", "none") else word
 
 
 def _value(column: str, value: Any, is_text: bool) -> Any:

@@ -67,7 +67,7 @@ class BatchRun:
             return RowResult(raw.place, error=error)
         self._warn_of_near_misses(row.carried)
         request, has_settings = row.request, bool(row.request.params.given())
-        request.escape_control_tokens = self._identity.escapes
+        request.escape_control_tokens |= self._identity.escapes
         if request.params.seed is None and self._seed is not None:
             request.params = as_params(request.params, seed=row_seed(self._seed, number))
         results = await self._llm.generate(request, self._params, return_exceptions=True)

@@ -70,7 +70,10 @@ class Bridge:
         mark, traits = f"m{uuid.uuid4().hex}", self._template.traits
         results, calls = results_after(chat.messages, turn), chat.messages[turn].get("tool_calls")
         if results and not (calls or traits.takes_results_without_calls):
-            calls = self._calls_for(results, chat.messages[turn]["content"])
+            results = [{"tool_call_id": f"call_{n}"} | each for n, each in enumerate(results)]
+            calls, after = self._calls_for(results, chat.messages[turn]["content"]), turn + 1
+            messages = [*chat.messages[:after], *results, *chat.messages[after + len(results) :]]
+            chat = chat._replace(messages=messages)
         stand_ins: list[Neutral] = [{"role": "assistant", "content": mark}]
         if calls and traits.with_a_call and self._family.name != UNKNOWN.name:
             calls = calls[:1] if traits.takes_one_call else calls
@@ -110,6 +113,8 @@ class Bridge:
     @cached_property
     def call_end_marker(self) -> int | None:
         """The same for a turn with a call."""
+        if not self._template.traits.with_a_call:
+            return None
         call = {"function": {"name": "look_up", "arguments": {}}}
         ending = self._ending(
             [_REPLY | {"tool_calls": [call]}, {"role": "tool", "content": "Found"}]
@@ -124,7 +129,7 @@ class Bridge:
         names = chain((each.name for each in attempts), repeat(None))
         return [
             {
-                "id": result.get("tool_call_id", "call_0"),
+                "id": result["tool_call_id"],
                 "type": "function",
                 "function": {"name": str(result.get("name") or name or "unknown")},
             }

@@ -8,14 +8,14 @@ from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from endstop.chat.bridge import Bridge
-from endstop.chat.control_tokens import ControlTokens
+from endstop.chat.control_tokens import ControlTokens, unused_mark
 from endstop.chat.families import UNKNOWN, UNKNOWN_FORCED
 from endstop.chat.family import Family
 from endstop.chat.messages import neutral_messages
 from endstop.chat.recognition import FamilyLike, find_family, given_family
 from endstop.chat.reply import ChatReplyReader
 from endstop.chat.template import Arguments, Chat, Rendering, Template, apply_template, source_of
-from endstop.chat.tools import CallRule, clean_tools, parameters_by_name
+from endstop.chat.tools import FIRST_LINES, CallRule, clean_tools, parameters_by_name
 from endstop.chat.traits import Traits
 from endstop.contract.completion import Completion
 from endstop.contract.errors import PromptError
@@ -114,11 +114,15 @@ class ChatFormat:
         params: ParamsLike = None,
     ) -> Message:
         """A completion's message, or that of sampled ids after a prompt and under some settings."""
+        if isinstance(completion, str):
+            raise PromptError("parse takes a completion or token ids. Encode the text first.")
         index, finish_reason = 0, "length"
         if isinstance(completion, Completion):
             done, stop = completion, completion.stop_reason
-            ending = {"stop_token_ids" if isinstance(stop, int) else "stop": stop}
-            params = params or done.params or (ending if done.finish_reason == "stop" else None)
+            # A stored completion has no settings, but it shows its stop, and that it had a grammar.
+            seen = {"stop_token_ids" if isinstance(stop, int) else "stop": stop}
+            seen |= {"grammar": FIRST_LINES[False]} if done.grammar_complete is not None else {}
+            params = params or done.params or seen
             index, finish_reason, prompt_token_ids = (
                 done.index,
                 done.finish_reason,
@@ -207,6 +211,12 @@ class ChatFormat:
             return self.checkpoint.encode_within(context_length, rendering.text)
         self.checkpoint.check_text(context_length, rendering.plain)
         return self.control.encode(*rendering)
+
+    def encode_as_text(self, text: str) -> list[int]:
+        """The control tokens that it spells become ordinary tokens."""
+        mark = unused_mark(text)
+        hidden = self.control.hidden(text, mark)
+        return self.encode(Rendering(hidden, mark if hidden != text else ""))
 
     def _encode_midway(self, rendering: Rendering, context_length: int | None = None) -> list[int]:
         """Without the space that SentencePiece puts before a text."""

@@ -37,7 +37,8 @@ def given_family(given: FamilyLike) -> Family:
         by_letters = {re.sub(r"[\s_-]", "", name): family for name, family in known.items()}
         if family := by_letters.get(re.sub(r"[\s_-]", "", given.lower())):
             return family
-        raise SettingError(unknown_name("chat_format", given, known))
+        own = "A family of your own is a dict or JSON; on the command line, also @FILE."
+        raise SettingError(f"{unknown_name('chat_format', given, known)} {own}")
     try:
         fields = json.loads(given) if isinstance(given, str) else given
         if isinstance(fields, Mapping) and "fields" in fields:
@@ -48,7 +49,8 @@ def given_family(given: FamilyLike) -> Family:
     except ValidationError as error:
         first = error.errors()[0]
         problem = first["msg"].removeprefix("Value error, ").removesuffix(".")
-        place = ".".join(map(str, first["loc"]))
+        problem = problem.replace("a valid tuple", "a list")
+        place = ".".join(map(str, first["loc"])) or quote(given)
         raise SettingError(f"chat_format is not a family: {place}: {problem}.") from None
     except (ValueError, RecursionError) as error:
         raise SettingError(f"Cannot read chat_format {quote(given)}: {error}.") from None

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from endstop.chat import notices
 from endstop.chat.calls import Parameters
@@ -55,6 +55,10 @@ class ChatReplyReader:
     @property
     def verdicts(self) -> Sequence[Verdict]:
         return self.call_grammar.verdicts if self.call_grammar else ()
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"tools": self.tools, "is_chat": self.is_chat, "most_calls": self.most_calls}
 
     def validates(self, message: Message) -> bool:
         return self.call_grammar is None or self.call_grammar.validates(message)

@@ -45,7 +45,7 @@ class Shaper:
         if start > 1 and not traits.takes_two_systems:
             leading = [leading[0] | {"content": "\n\n".join(m["content"] for m in leading)}]
         yield from leading
-        follows_calls = False
+        follows_calls, call_ids = False, set[str]()
         for number, message in enumerate(messages[start:], start):
             role, warning = message["role"], None
             if role in instructions and traits.takes_later_system:
@@ -54,6 +54,9 @@ class Shaper:
                 warning = "a system message after the first turn"
             elif role == "tool" and not (follows_calls or traits.takes_results_without_calls):
                 warning = "a tool's result that follows no call"
+            elif role == "tool" and follows_calls:
+                if str(message.get("tool_call_id")) not in call_ids:  # as for a failed attempt
+                    message = {"name": "unknown"} | message
             elif role not in ROLES and number >= new_from and (meant := near_miss(role, ROLES)):
                 notices.warn(
                     f"The role {quote(role)} goes to the template as it is. Did you mean {meant!r}?"
@@ -62,6 +65,8 @@ class Shaper:
                 notices.warn(
                     f"This chat template has no place for {warning}. It is sent as a user's."
                 )
+            if "tool_calls" in message:
+                call_ids = {str(call["id"]) for call in message["tool_calls"]}
             follows_calls = "tool_calls" in message or (follows_calls and role == "tool")
             yield message | {"role": "user"} if warning else message
 

@@ -9,11 +9,12 @@ from endstop.chat.control_tokens import ControlTokens, unused_mark, without_mark
 from endstop.chat.families import UNKNOWN
 from endstop.chat.family import Family
 from endstop.chat.marked_text import escaped
-from endstop.chat.messages import Neutral, with_arguments
+from endstop.chat.messages import Neutral
 from endstop.chat.nested import strings_in, with_strings
 from endstop.chat.parser import parse_text
-from endstop.chat.shaping import ROLES, Shaper
+from endstop.chat.shaping import Shaper
 from endstop.chat.syntax import syntax_of
+from endstop.chat.tags import Tags
 from endstop.chat.tools import Tool
 from endstop.chat.traits import Traits
 from endstop.contract.errors import PromptError
@@ -27,7 +28,6 @@ _NOT_TEMPLATE_ARGUMENTS = {
     *("return_assistant_tokens_mask", "return_tensors", "tokenize", "tokenizer_kwargs"),
     *("tools", "truncation"),
 }
-_TAG = re.compile(r"endstop(?:text|call)\d+x\d+x")
 _MOST_SEARCHES = 64  # of the whole prompt, for one chat
 
 
@@ -111,22 +111,22 @@ class Template:
         )
 
     def warn_of_losses(self, chat: Chat, rendering: Rendering, new_from: int = 0) -> None:
-        """Old reasoning is meant to go, and does not count."""
-        for lost in self._losses(chat, rendering.plain, new_from):
-            notices.warn(f"The chat template leaves out {lost}, so the model does not see it.")
-
-    def _losses(self, chat: Chat, text: str, new_from: int) -> list[str]:
-        if len(chat.messages) <= new_from or [m["role"] for m in chat.messages] == ["user"]:
-            return []
-        tagged, about = [], dict[str, str]()
-        for number, message in enumerate(chat.messages):
-            tagged.append(_tagged(number, message, about if number >= new_from else {}))
+        """Renders the chat with a tag for each text. Old reasoning is meant to go."""
+        is_one_question = [message["role"] for message in chat.messages] == ["user"]
+        if len(chat.messages) <= new_from or (is_one_question and self.traits.shows_users):
+            return
+        tags = Tags(chat.messages, new_from)
         try:
-            shown = _TAG.findall(self._apply(chat._replace(messages=tagged), " ", len(tagged)))
+            tagged_text = self._apply(
+                chat._replace(messages=tags.messages), " ", len(chat.messages)
+            )
         except PromptError:  # it needs something that the real texts have
-            return []
-        lost = [about[tag] for tag in about.keys() - shown]
-        return sorted({*lost, *self._cut_at_a_closer(chat.messages[new_from:], text)})
+            return
+        cut = self._cut_at_a_closer(chat.messages[new_from:], rendering.plain)
+        for lost in sorted({*tags.lost(tagged_text), *cut}):
+            notices.warn(f"The chat template leaves out {lost}, so the model does not see it.")
+        for warning in dict.fromkeys(tags.misplaced(tagged_text, self.traits)):
+            notices.warn(warning)
 
     def _apply(self, chat: Chat, blank: str, new_from: int) -> str:
         messages = self._shaper.messages(chat.messages, blank, new_from)
@@ -150,6 +150,11 @@ class Template:
         if not re.search(r"\btools\b", self.source):
             notices.warn(
                 "This chat template does not show tools to the model. Describe them in a message."
+            )
+        if "$ref" in strings_in(tools) and self.traits.hides_definitions:
+            notices.warn(
+                "This chat template does not show the model what a tool's $ref points to. Write "
+                "that schema in its place."
             )
         if self._family.name == UNKNOWN.name:
             notices.warn(
@@ -202,17 +207,3 @@ class Template:
         heads = [answer.rpartition(closer)[0].strip() for answer in answers if closer in answer]
         is_cut = any(head not in text for head in heads[:_MOST_SEARCHES])
         return [f"an assistant's text before a {closer} in its answer"] if is_cut else []
-
-
-def _tagged(number: int, message: Neutral, about: dict[str, str]) -> Neutral:
-    """The message with a tag for its text and for each call. `about` gets what each stands for."""
-    role, calls = message["role"], message.get("tool_calls", ())
-    tagged = message | ({"reasoning_content": "Hm"} if "reasoning_content" in message else {})
-    if message["content"].strip():
-        tag = tagged["content"] = f"endstoptext{number}x0x"
-        kind = f"the role {role}" if role in ROLES else "a role that it does not know"
-        about[tag] = "the content beside a tool call" if calls else f"a message with {kind}"
-    tags = [f"endstopcall{number}x{place}x" for place in range(len(calls))]
-    about |= dict.fromkeys(tags, "a tool call")
-    marked = [with_arguments(call, {"word": tag}) for call, tag in zip(calls, tags, strict=True)]
-    return tagged | ({"tool_calls": marked} if calls else {})

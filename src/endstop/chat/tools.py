@@ -13,6 +13,7 @@ from endstop.contract.names import quote
 Tool = dict[str, Any]
 # How the grammar of calls begins. So it is known on any route, and in a stored completion.
 FIRST_LINES = {False: "# Endstop: tool calls\n", True: "# Endstop: forced tool calls\n"}
+_NO_PARAMETERS = {"type": "object", "additionalProperties": False}  # as OpenAI reads none
 
 
 def is_call_grammar(grammar: str | None) -> bool:
@@ -37,7 +38,8 @@ def function_of(tool: Tool) -> Tool:
 
 def parameters_by_name(tools: Sequence[Tool]) -> Parameters:
     functions = map(function_of, tools)
-    return {f["name"]: f.get("parameters") for f in functions if isinstance(f.get("name"), str)}
+    named = (each for each in functions if isinstance(each.get("name"), str))
+    return {f["name"]: f.get("parameters", f.get("input_schema")) for f in named}  # or Anthropic's
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,10 @@ class CallRule:
 
 def call_rule(tools: Sequence[Tool], choice: Any, parallel: bool | None) -> CallRule | None:
     """None if nothing needs a grammar."""
-    schemas = {name: each or {"type": "object"} for name, each in parameters_by_name(tools).items()}
+    schemas = {
+        name: _NO_PARAMETERS if each is None else each or {"type": "object"}
+        for name, each in parameters_by_name(tools).items()
+    }
     mode, names = _read_choice(choice, list(schemas))
     if mode == "none" or (mode == "auto" and not schemas):
         return None

@@ -51,6 +51,21 @@ class Traits:
         return (self._try([_USER | {"content": TRIAL_WORD}]) or "").rpartition(TRIAL_WORD)[2]
 
     @cached_property
+    def shows_users(self) -> bool:
+        """It does not if it is no template at all, such as the path of one."""
+        return self.wants_parts or self._shows([_USER | {"content": TRIAL_WORD}], TRIAL_WORD)
+
+    @cached_property
+    def hides_definitions(self) -> bool:
+        """Whether it shows a tool's parameters, but not what their `$ref`s point to."""
+        inner = {"type": "object", "properties": {_OTHER: {"type": "string"}}}
+        properties = {TRIAL_WORD: {"$ref": "#/$defs/Inner"}}
+        parameters = {"type": "object", "properties": properties, "$defs": {"Inner": inner}}
+        function = {"name": "look_up", "description": "Looks.", "parameters": parameters}
+        text = self._try([_USER], [{"type": "function", "function": function}]) or ""
+        return TRIAL_WORD in text and _OTHER not in text
+
+    @cached_property
     def wants_parts(self) -> bool:
         """Whether content has to be a list of typed parts."""
         parts = [{"type": "text", "text": TRIAL_WORD}]
@@ -73,6 +88,11 @@ class Traits:
         """A chat with one call, if the template shows calls."""
         text = self._try(self._calls(self.call_shape, TRIAL_WORD))
         return text if text and TRIAL_WORD in text else None
+
+    @property
+    def shows_call_ids(self) -> bool:
+        """Both in a call and in its result, so that a model can pair them."""
+        return (self.with_a_call or "").count("call00000") > 1
 
     @cached_property
     def takes_text_arguments(self) -> bool:

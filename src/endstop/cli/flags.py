@@ -70,6 +70,13 @@ def _setting_flag(name: str) -> Flag:
 SETTING_FLAGS = {name: _setting_flag(name) for name in NEUTRAL}
 CHAT_FLAGS = {
     "tools": Flag(str, "Tools for the chat template.", "JSON|@FILE", _json),
+    "tool_choice": Flag(
+        str,
+        "none, auto, required, or OpenAI's JSON for one function.",
+        "MODE|JSON",
+        lambda value: _json(value) if value.lstrip().startswith("{") else value,
+    ),
+    "parallel_tool_calls": Flag(bool, "Whether a turn may have several calls."),
     "chat_template_kwargs": Flag(str, "Arguments for the chat template.", "JSON|@FILE", _json),
 }
 MODEL_FLAGS = {

@@ -32,7 +32,7 @@ def generate(
     system: Annotated[str | None, typer.Option(help="A system message for --chat.")] = None,
     escapes: Annotated[
         bool,
-        typer.Option("--escape-control-tokens", help="Those that messages spell stay text."),
+        typer.Option("--escape-control-tokens", help="Keep a message's <|im_end|> as text."),
     ] = False,
     input_path: Annotated[
         Path | None, typer.Option("--input", help="JSON Lines, JSON, CSV or Parquet; - for stdin.")
@@ -58,7 +58,7 @@ def generate(
     if [prompt, chat, input_path].count(None) != 2:
         raise SettingError("Give exactly one of --prompt, --chat and --input.")
     if chat is None and (system is not None or chat_options):
-        raise SettingError("--system, --tools and --chat-template-kwargs go with --chat.")
+        raise SettingError("--system, --chat-template-kwargs and the tool flags go with --chat.")
     if input_path is None and output_path is not None:
         raise SettingError("--output goes with --input. For one prompt, redirect --json.")
     if (ray and input_path is None) or (not ray and (workers or gpus_per_worker)):

@@ -15,9 +15,10 @@ TopLogprobs = dict[int, float]  # by token id, likeliest first
 class _BesideTheRecord:
     """In slots, so that `vars` of a completion holds only what its constructor takes."""
 
-    __slots__ = ("_message", "reply_reader")
+    __slots__ = ("_message", "reading", "reply_reader")
     _message: Message | None
     reply_reader: ReplyReader
+    reading: dict[str, Any]  # in a pickle, what `resume` needs of the reader
 
 
 @dataclass(kw_only=True)
@@ -85,7 +86,9 @@ class Completion(_BesideTheRecord):
         """The reader holds the tokenizer, so a chat's message is stored in its place."""
         is_chat = hasattr(self, "reply_reader") and self.reply_reader.is_chat
         keeps_message = is_chat or hasattr(self, "_message")
-        return self._own_state() | ({"_message": self.message} if keeps_message else {})
+        reading = self.reply_reader.options if is_chat else getattr(self, "reading", None)
+        state = self._own_state() | ({"_message": self.message} if keeps_message else {})
+        return state | ({"reading": reading} if reading else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name, value in state.items():

@@ -78,5 +78,9 @@ class ReplyReader(Protocol):
     def stream(self, index: int) -> MessageStream:
         """For sample `index` of the request."""
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """As plain data, the fields that came from the request and are not in its settings."""
+
     def validates(self, message: Message) -> bool:
         """Whether the calls fit the parts of their schemas that the grammar leaves out."""

@@ -28,8 +28,12 @@ _INSTEAD = {
     "eos_token_id": "stop_token_ids",
     "sampling_params": "the settings themselves, or params",
     "guided_json": "json_schema",
+    "enable_thinking": "it in chat_template_kwargs",
     **dict.fromkeys(
-        ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"),
+        (
+            *("tools", "tool_choice", "parallel_tool_calls"),
+            *("chat_template_kwargs", "escape_control_tokens"),
+        ),
         "it with chat messages, as on a Request",
     ),
 }

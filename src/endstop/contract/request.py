@@ -4,13 +4,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
-from endstop.contract.errors import PromptError
+from pydantic import TypeAdapter, ValidationError
+
+from endstop.contract.errors import PromptError, SettingError
 from endstop.contract.names import quote
 from endstop.contract.params import ParamsLike, SamplingParams, as_params
-from endstop.contract.values import plain
+from endstop.contract.values import Switch, plain
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages
+
+_SWITCH: TypeAdapter[bool] = TypeAdapter(Switch)
 
 
 class Request:
@@ -42,8 +46,8 @@ class Request:
         self.tools = tools
         self.chat_template_kwargs = chat_template_kwargs
         self.tool_choice = tool_choice
-        self.parallel_tool_calls = parallel_tool_calls
-        self.escape_control_tokens = escape_control_tokens
+        self.parallel_tool_calls = _switch("parallel_tool_calls", parallel_tool_calls)
+        self.escape_control_tokens = bool(_switch("escape_control_tokens", escape_control_tokens))
 
     @property
     def has_messages(self) -> bool:
@@ -53,6 +57,14 @@ class Request:
 
     def __repr__(self) -> str:
         return f"Request({quote(self.prompt)}, {self.params!r})"
+
+
+def _switch(name: str, value: Any) -> bool | None:
+    """Read as a setting is, so that the text "false" is not true."""
+    try:
+        return None if value is None else _SWITCH.validate_python(value)
+    except ValidationError:
+        raise SettingError(f"{name} should be true or false, not {quote(value)}.") from None
 
 
 def is_message(value: Any) -> bool:

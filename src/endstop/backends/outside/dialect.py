@@ -69,7 +69,7 @@ ON_THE_CLIENT = {
     "bad_words": emulated("banned by bias, or drawn again when one comes"),
     "beam_width": refused("its beam search is not the contract's", "use the local backend"),
     "length_penalty": emulated("it has no effect without beams"),
-    "stop_scope": emulated("stop strings are matched on the client alone"),
+    "stop_scope": emulated("so no stop string is sent, and the client alone matches them"),
     "constraint_scope": emulated("the grammar is sent in a new request once the reasoning closes"),
     "thinking_budget": emulated("the client inserts the closer, and asks again"),
     "repetition_detection": emulated("found on the client, then the request is aborted"),
