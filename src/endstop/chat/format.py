@@ -103,7 +103,7 @@ class ChatFormat:
     ) -> list[int]:
         """The ids of a prompt. The template writes BOS itself if the model wants one."""
         chat = self.chat(messages, tools, chat_template_kwargs, escape_control_tokens)
-        return self.encode(self.write(chat), context_length)
+        return self.ids_of(chat, context_length)
 
     def parse(
         self,
@@ -168,6 +168,12 @@ class ChatFormat:
         escapes: bool,
     ) -> Chat:
         return Chat(neutral_messages(messages), clean_tools(tools), arguments, escapes)
+
+    def ids_of(self, chat: Chat, context_length: int | None) -> list[int]:
+        """A chat that is far too long is refused before it is rendered again for its losses."""
+        token_ids = self.encode(rendering := self.template.render(chat), context_length)
+        self.template.warn_of_losses(chat, rendering)
+        return token_ids
 
     def write(self, chat: Chat) -> Rendering:
         rendering = self.template.render(chat)

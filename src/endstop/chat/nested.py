@@ -13,8 +13,9 @@ def nests_too_deeply(value: Any) -> bool:
     """What passes is safe to recurse over. A cyclic value does not pass."""
     level = [value] if isinstance(value, _CONTAINERS) else []
     for _ in range(MAX_CHAT_DEPTH):
-        inside = (v for c in level for v in (c.values() if isinstance(c, Mapping) else c))
-        if not (level := list({id(v): v for v in inside if isinstance(v, _CONTAINERS)}.values())):
+        inside = (v for c in level for v in (c.values() if isinstance(c, (dict, Mapping)) else c))
+        found = {id(v): v for v in inside if type(v) is not str and isinstance(v, _CONTAINERS)}
+        if not (level := list(found.values())):
             return False
     return True
 

@@ -30,7 +30,7 @@ def render_history(
     carried = ((n, required_prefix or _recorded_ids(given[n])) for n in reversed(turns))
     turn, prefix = next(((number, ids) for number, ids in carried if ids), (0, None))
     if prefix is None:
-        return chat_format.encode(chat_format.write(chat), context_length)
+        return chat_format.ids_of(chat, context_length)
     checkpoint = chat_format.checkpoint
     text = checkpoint.text_of(prefix := checkpoint.render(prefix))
 
