@@ -17,6 +17,11 @@ CONFIGS = {
     "deepseekv3": configs.DeepSeekR1RendererConfig(),
     "glm4moe": configs.GLM45RendererConfig(),
     "glm5": configs.GLM5RendererConfig(),
+    "glm5_1": configs.GLM51RendererConfig(),
+    "qwen3_8": configs.Qwen38RendererConfig(enable_thinking=True),
+    "glm5_3": configs.GLM53RendererConfig(),
+    "nemotron_3_ultra": configs.Nemotron3UltraRendererConfig(),
+    "nemotron_3_5_lightning": configs.Nemotron35RendererConfig(),
     "gemma4_v10": configs.Gemma4RendererConfig(enable_thinking=True),
 }
 
@@ -27,7 +32,7 @@ def is_read_otherwise(name, turn):
         each for c in turn.get("tool_calls", ()) for each in c["function"]["arguments"].items()
     ]
     has_bare_values = not name.startswith(("gemma", "llama", "deepseek")) and name != "qwen3"
-    prints_python = name in ("qwen3_5_think", "nemotron_3_nano")
+    prints_python = name.startswith(("qwen3_5", "nemotron"))
     return any(
         value == "</tool_call>"  # it ends the call there
         or (has_bare_values and value == " padded\n")  # it trims strings
