@@ -16,10 +16,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from endstop.chat.control_tokens import ControlTokens
 from endstop.chat.families import UNKNOWN
 from endstop.chat.family import Family
-from endstop.chat.marked_text import escaped
 from endstop.chat.messages import Neutral, neutral_messages, results_after, with_arguments
 from endstop.chat.parser import parse_text
-from endstop.chat.syntax import syntax_of
 from endstop.chat.template import Chat, Rendering, Template
 from endstop.chat.traits import TRIAL_TOOL
 from endstop.contract.errors import PromptError
@@ -125,7 +123,7 @@ class Bridge:
 
     def _calls_for(self, results: Sequence[Neutral], content: str) -> list[Neutral]:
         """Where the model's attempts failed, and are answered all the same."""
-        attempts = parse_text(syntax_of(self._family, frozenset()), escaped(content), None).attempts
+        attempts = parse_text(self._family, content, None).attempts
         names = chain((each.name for each in attempts), repeat(None))
         return [
             {

@@ -8,10 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from endstop.chat.format import ChatFormat
-from endstop.chat.marked_text import escaped
 from endstop.chat.messages import RECORDED_IDS, Neutral, results_after
 from endstop.chat.parser import parse_text
-from endstop.chat.syntax import Mode, syntax_of
+from endstop.chat.syntax import Mode
 from endstop.chat.template import Chat
 from endstop.chat.tools import parameters_by_name
 from endstop.contract.errors import PromptError
@@ -131,7 +130,7 @@ class EditCheck:
     def _said(self, text: str, is_open: bool) -> _Said:
         mode: Mode = "reasoning" if is_open else "start"
         for family in dict.fromkeys([self._format.family, self._format.forced_family]):
-            message = parse_text(syntax_of(family, frozenset()), escaped(text), self._tools, mode)
+            message = parse_text(family, text, self._tools, mode)
             if message.attempts:
                 break
         calls = [(call.name, call.arguments) for call in message.tool_calls]

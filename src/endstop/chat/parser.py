@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from endstop.chat.calls import RECIPIENT, CallError, Parameters
-from endstop.chat.marked_text import unmarked
-from endstop.chat.syntax import BARE_CALL, Mode, Syntax, Watch
+from endstop.chat.family import Family
+from endstop.chat.marked_text import escaped, unmarked
+from endstop.chat.syntax import BARE_CALL, Mode, Syntax, Watch, syntax_of
 from endstop.contract.message import CallStatus, Message, ToolCall
 from endstop.contract.reasoning import MAX_LEADING_WHITESPACE
 
@@ -265,10 +266,11 @@ class Parser:
 
 
 def parse_text(
-    syntax: Syntax, text: str, tools: Parameters | None, mode: Mode = "start", calls: bool = True
+    family: Family, text: str, tools: Parameters | None, mode: Mode = "start", calls: bool = True
 ) -> Message:
-    """A whole turn that ended by itself."""
+    """A whole turn that ended by itself. It is plain text, so no marker matches by id."""
+    syntax = syntax_of(family, frozenset())
     parser = Parser(syntax, ParserState(mode, most_calls=None if calls else 0), tools)
-    parser.feed(text)
+    parser.feed(escaped(text))
     parser.finish("")
     return parser.take()

@@ -11,10 +11,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from endstop.chat.families import BY_NAME, FAMILIES, UNKNOWN
 from endstop.chat.family import SLOT, CallFormat, Family
-from endstop.chat.marked_text import escaped
 from endstop.chat.messages import REASONING_KEYS
 from endstop.chat.parser import parse_text
-from endstop.chat.syntax import syntax_of
 from endstop.chat.traits import TRIAL_WORD, Traits
 from endstop.contract.errors import SettingError
 from endstop.contract.names import quote, unknown_name
@@ -76,7 +74,7 @@ def _reads_its_calls(family: Family, traits: Traits) -> bool:
     start = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))  # of the assistant's turn
     if family.calls.opener:
         start = text.rfind(family.calls.opener, 0, text.index(TRIAL_WORD))
-    message = parse_text(syntax_of(family, frozenset()), escaped(text[max(0, start) :]), None)
+    message = parse_text(family, text[max(0, start) :], None)
     return [call.arguments for call in message.tool_calls] == [{"word": TRIAL_WORD}]
 
 

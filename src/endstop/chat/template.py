@@ -8,12 +8,10 @@ from endstop.chat import notices
 from endstop.chat.control_tokens import ControlTokens, unused_mark, without_mark
 from endstop.chat.families import UNKNOWN
 from endstop.chat.family import Family
-from endstop.chat.marked_text import escaped
 from endstop.chat.messages import Neutral
 from endstop.chat.nested import strings_in, with_strings
 from endstop.chat.parser import parse_text
 from endstop.chat.shaping import Shaper
-from endstop.chat.syntax import syntax_of
 from endstop.chat.tags import Tags
 from endstop.chat.tools import Tool
 from endstop.chat.traits import Traits
@@ -168,9 +166,7 @@ class Template:
         if not (header_end and message["role"] == "assistant"):
             return message
         if content.startswith(self._family.reasoning.opener) and "reasoning_content" not in message:
-            parsed = parse_text(
-                syntax_of(self._family, frozenset()), escaped(content), None, calls=False
-            )
+            parsed = parse_text(self._family, content, None, calls=False)
             message = message | {"content": parsed.content, "reasoning_content": parsed.reasoning}
         hidden = header_end[0] + mark + header_end[1:]
         texts = message.keys() & {"content", "reasoning_content"}

@@ -33,10 +33,10 @@ def doctor(
     checkpoint = Checkpoint.load(
         model, revision=revision, trust_remote_code=trust_remote_code, **chat_options
     )
-    marker, remarks = end_marker(checkpoint), examine(checkpoint)
+    trip = round_trip(checkpoint)
+    marker, remarks = end_marker(checkpoint), examine(checkpoint, trip)
     has_fault = any(remark.severity == "fault" for remark in remarks)
     family = checkpoint.chat_format.family.name
-    trip = round_trip(checkpoint) if checkpoint.chat_format.source else {}
     if as_json:
         about = {"model": model, "eos_sources": checkpoint.eos_sources, "end_marker": marker}
         chats = {"family": family, "round_trip": {k: v or "ok" for k, v in trip.items()}}

@@ -81,13 +81,6 @@ class ReasoningReader:
         marker = self._opener if place.phase is Phase.UNDECIDED else self._closer
         return 0 <= place.matched < len(marker)
 
-    def after(self, place: Place, token_ids: Sequence[int]) -> Place:
-        for token in token_ids:
-            if place.phase is Phase.ANSWER:
-                break
-            place, _ = self.step(place, token)
-        return place
-
     def closing_tokens(self, place: Place) -> list[tuple[int, bytes]]:
         """The tokens that would close the reasoning here and go on, each with its further bytes."""
         last = self._closer[-1]

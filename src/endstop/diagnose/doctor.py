@@ -25,8 +25,10 @@ def end_marker(checkpoint: Checkpoint) -> int | None:
     return checkpoint.chat_format.bridging.end_marker
 
 
-def examine(checkpoint: Checkpoint) -> list[Remark]:
-    return [*_ending_remarks(checkpoint), *_chat_remarks(checkpoint), *_other_remarks(checkpoint)]
+def examine(checkpoint: Checkpoint, trip: dict[str, str | None] | None = None) -> list[Remark]:
+    """`trip` is its `round_trip`, if the caller has made one."""
+    of_chats = _chat_remarks(checkpoint, round_trip(checkpoint) if trip is None else trip)
+    return [*_ending_remarks(checkpoint), *of_chats, *_other_remarks(checkpoint)]
 
 
 def corrected_generation_config(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -71,7 +73,7 @@ def _ending_remarks(checkpoint: Checkpoint) -> Iterator[Remark]:
         yield Remark("note", "the tokenizer's EOS is not enough", "NeMo-RL, Megatron 0.19", message)
 
 
-def _chat_remarks(checkpoint: Checkpoint) -> Iterator[Remark]:
+def _chat_remarks(checkpoint: Checkpoint, trip: dict[str, str | None]) -> Iterator[Remark]:
     chat_format = checkpoint.chat_format
     marker = chat_format.bridging.call_end_marker
     if marker is not None and marker not in {*checkpoint.eos_token_ids, end_marker(checkpoint)}:
@@ -81,7 +83,7 @@ def _chat_remarks(checkpoint: Checkpoint) -> Iterator[Remark]:
     if chat_format.is_unknown and chat_format.template.traits.with_a_call:
         message = "Its calls stay in the content. Name its family or describe it, as --chat-format."
         yield Remark("note", "an unknown format of tool calls", "Endstop", message)
-    for step, problem in round_trip(checkpoint).items() if chat_format.source else ():
+    for step, problem in trip.items():
         if problem:
             yield Remark("note", f"a chat fails to {step}", "Endstop", problem)
 

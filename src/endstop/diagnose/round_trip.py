@@ -19,6 +19,8 @@ _INSIDE_A_TAG = re.compile(r"<[^<>\s]*\Z")
 def round_trip(checkpoint: Checkpoint) -> dict[str, str | None]:
     """For each step that could be tried, what went wrong in it, if anything did."""
     problems: dict[str, str | None] = {}
+    if not checkpoint.chat_format.source:
+        return problems
     try:
         with warnings.catch_warnings(action="ignore", category=ChatWarning):
             _try_steps(checkpoint, problems)
