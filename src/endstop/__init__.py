@@ -31,6 +31,7 @@ from endstop.contract.request import Request
 from endstop.contract.stop_matcher import StopMatcher, StopState
 from endstop.conversation import Conversation
 from endstop.llm import LLM
+from endstop.sessions.turns import Trajectory
 
 __version__ = "0.1.0"
 
@@ -65,5 +66,6 @@ __all__ = [
     "StopMatcher",
     "StopState",
     "ToolCall",
+    "Trajectory",
     "load_config",
 ]

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -11,8 +12,10 @@ from typing import Any, Literal, Self, overload
 from endstop import forking
 from endstop.backends.adapters import OUTSIDE_ENGINES
 from endstop.backends.completion_builder import CompletionBuilder
+from endstop.backends.continuation import LeasingBackend
 from endstop.backends.driver import Driver
-from endstop.backends.protocol import Backend, Opening, Weights, updatable
+from endstop.backends.expected import FIRST_VERSION
+from endstop.backends.protocol import Backend, Opening, Weights, operable, updatable
 from endstop.backends.registry import open_backend
 from endstop.call import AsyncStream, Builders, Call, Result
 from endstop.chat.recognition import FamilyLike
@@ -31,6 +34,8 @@ from endstop.prepare import PreparedRequest, Preparer, prepare
 
 ModelLike = str | os.PathLike[str] | Checkpoint
 WeightsLike = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
+
+_SECONDS_TO_ASK = 5
 
 
 class AsyncLLM:
@@ -199,6 +204,37 @@ class AsyncLLM:
             raise
         self._updates += 1
         return version
+
+    @property
+    def is_paused(self) -> bool:
+        return self._driver.pause.is_on
+
+    async def pause_generation(self) -> None:
+        """Take every sample off the engine. They wait with their tokens, and so do new ones."""
+        await self.start()
+        was_paused, pause = self.is_paused, self._driver.pause
+        await pause.begin()
+        if not was_paused and isinstance(self.backend, LeasingBackend):
+            # vLLM labels tokens only at a request's end, which these requests did not reach.
+            with suppress(EngineError, TimeoutError):
+                async with asyncio.timeout(_SECONDS_TO_ASK):
+                    pause.version_before = await self.backend.sole_version()
+
+    async def resume_generation(self, version: str | None = None) -> None:
+        """End the pause. A `version` declares that someone else has changed the weights.
+
+        Later tokens then carry it, and the old prefix cache is not used. If that fails, the pause
+        goes on.
+        """
+        await self.start()
+        pause = self._driver.pause
+        if version is not None:
+            if str(version) in ("", FIRST_VERSION):
+                raise SettingError(f"version cannot be {str(version)!r}. Give the trainer's step.")
+            backend = operable(self.backend)
+            await pause.begin()
+            await backend.declare_update(str(version))
+        pause.end()
 
     async def abort(self) -> None:
         """End everything in flight. Each sample comes back as `abort`, with its tokens."""

@@ -1,8 +1,9 @@
 """`Conversation`: a multi-turn rollout as exact sequences of token ids."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy, deepcopy
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from endstop.chat.messages import as_mapping
 from endstop.checkpoint import Checkpoint
@@ -11,6 +12,7 @@ from endstop.contract.errors import PromptError, SettingError
 from endstop.contract.names import quote
 from endstop.contract.params import ParamsLike
 from endstop.contract.request import Messages, Prompt, Request
+from endstop.sessions.turns import Trajectory, Turn, TurnTree, goes_on_from
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Conversation:
             "escape_control_tokens": escape_control_tokens,
         }
         self._earlier: list[TokenSequence] = []
+        self._tree = TurnTree()  # which forks share
+        self._last: tuple[int | None, list[int]] = None, []  # this one's last turn, and its ids
         first = Request(prompt, **self._template)
         self._template["escape_control_tokens"] = first.escape_control_tokens
         self._begin(checkpoint.render(first))
@@ -68,6 +72,18 @@ class Conversation:
         logprobs = None if self.logprobs is None else self.logprobs[:]
         current = TokenSequence(self.token_ids[:], self.loss_mask[:], logprobs, self.prompt_length)
         return [*self._earlier, current]
+
+    @property
+    def trajectories(self) -> list[Trajectory]:
+        """Those of this conversation and all its forks. Each sampled token is in one's loss."""
+        return self._tree.trajectories()
+
+    def fork(self) -> Self:
+        """A copy that goes on by itself. Train on `trajectories`, which count shared turns once."""
+        fork = copy(self)
+        fork.token_ids, fork.loss_mask = self.token_ids[:], self.loss_mask[:]
+        fork.logprobs, fork.messages = copy(self.logprobs), deepcopy(self.messages)
+        return fork
 
     def request(self, params: ParamsLike = None, **settings: Any) -> Request:
         """The next turn's request, with the tools. It also takes `tool_choice` and its kin."""
@@ -99,6 +115,8 @@ class Conversation:
             is_same = len(set(map(self._checkpoint.bytes_of, (anew, sampled + inserted)))) == 1
             anew, inserted = (None, inserted) if is_same else (anew, [])
 
+        parent = self._last[0] if goes_on_from(self.token_ids, self._last[1]) else None
+        self._last = self._tree.add(Turn.of(completion, parent), sampled), sampled
         self.messages = [*messages, *(dict(as_mapping(each) or {}) for each in given)]
         self.token_ids = sampled + inserted
         self.loss_mask += completion.loss_mask + [0] * len(inserted)

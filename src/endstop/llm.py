@@ -157,6 +157,18 @@ class LLM:
         """See `AsyncLLM.update_weights`."""
         return self._thread.run(self._llm.update_weights(weights, version))
 
+    @property
+    def is_paused(self) -> bool:
+        return self._llm.is_paused
+
+    def pause_generation(self) -> None:
+        """See `AsyncLLM.pause_generation`."""
+        self._thread.run(self._llm.pause_generation())
+
+    def resume_generation(self, version: str | None = None) -> None:
+        """See `AsyncLLM.resume_generation`."""
+        self._thread.run(self._llm.resume_generation(version))
+
     def abort(self) -> None:
         """End what other threads have in flight. Each sample comes back as `abort`."""
         self._thread.run(self._llm.abort())

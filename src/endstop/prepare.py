@@ -1,5 +1,6 @@
 """From a request to its samples. Python, the server and jobs all prepare requests here."""
 
+import json
 from dataclasses import replace
 
 from endstop.chat import notices
@@ -55,14 +56,22 @@ class Preparer:
         stop_automaton(params.stop)  # cached here, where a large request is off the event loop
 
     def prepare(
-        self, request: Request, *, on_chat_route: bool = False, reads_reasoning: bool = True
+        self,
+        request: Request,
+        *,
+        on_chat_route: bool = False,
+        reads_reasoning: bool = True,
+        calls_beside_schema: bool = False,
     ) -> PreparedRequest:
-        """Render the prompt, and fit the token budget into the context."""
+        """Render the prompt, and fit the token budget into the context.
+
+        With `calls_beside_schema`, a `json_schema` holds only for an output that calls no tool.
+        """
         checkpoint = self._checkpoint
         prompt = checkpoint.render(request, self._context_length)
         prompt = SharedTokenIds.of(prompt) if self.resolved.n > 1 else prompt
         reply = self.reply_reader(request, prompt, reads_reasoning)
-        reply = self._with_call_grammar(request, reply)
+        reply = self._with_call_grammar(request, reply, calls_beside_schema)
         params, reasoning = reply.params, None
         if params.constraint or layers.is_in_use(params, Kind.REASONING):
             params = self._with_scope(params, prompt, on_chat_route)
@@ -94,13 +103,16 @@ class Preparer:
             chat_format, prompt, self.resolved, tools, is_chat, reads_reasoning, most_calls
         )
 
-    def _with_call_grammar(self, request: Request, reply: ChatReplyReader) -> ChatReplyReader:
+    def _with_call_grammar(
+        self, request: Request, reply: ChatReplyReader, beside_schema: bool
+    ) -> ChatReplyReader:
         """A forced call replaces a lower layer's constraint. Otherwise any constraint stays."""
         params, tools = self.resolved, clean_tools(request.tools)
-        rule = call_rule(tools, request.tool_choice, request.parallel_tool_calls)
-        if rule is None or (params.constraint and not rule.is_forced):
+        schema = json.dumps(params.json_schema) if beside_schema else None
+        rule = call_rule(tools, request.tool_choice, request.parallel_tool_calls, schema)
+        if rule is None or (params.constraint and not (rule.is_forced or schema)):
             return reply
-        if request.params.constraint:
+        if request.params.constraint and not schema:
             raise SettingError("A tool_choice that forces a call cannot go with a constraint.")
         grammar = reply.chat_format.call_grammar(rule, reply.prompt_token_ids)
         others = params.given() | dict.fromkeys((*CONSTRAINTS, "constraint_scope"))

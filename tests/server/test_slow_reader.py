@@ -4,6 +4,7 @@ from endstop import AsyncLLM, Request, SamplingParams
 from endstop.prepare import prepare
 from endstop.server import generation
 from endstop.server.bodies import GenerateBody
+from endstop.server.generator import Generator
 from endstop.server.metrics import Metrics
 from endstop.server.token_replies import TokenReply
 from tests.support.scripted import ScriptedBackend
@@ -19,7 +20,7 @@ def test_a_reader_that_takes_nothing_is_dropped(byte_checkpoint, monkeypatch):
             await asyncio.Event().wait()
 
     async def scenario():
-        generator = generation.Generator(AsyncLLM(byte_checkpoint, backend), Metrics(), 9)
+        generator = Generator(AsyncLLM(byte_checkpoint, backend), Metrics(), 9)
         requests = [prepare(byte_checkpoint, backend.context_length, Request([1]))]
         reply = TokenReply(body, params, "", "", 0)
         response = generation.Generation(generator, body, requests, reply)

@@ -1,9 +1,10 @@
 """`CompletionBuilder`: one sample's chunks go in, and deltas and a completion come out."""
 
+import time
 from dataclasses import replace
 from typing import Any
 
-from endstop.contract.completion import Completion, Delta, TopLogprobs
+from endstop.contract.completion import Completion, Delta, Timing, TopLogprobs
 from endstop.contract.errors import EngineError, PromptError, engine_fault
 from endstop.contract.sample import Chunk, Sample
 from endstop.contract.stop_matcher import StopMatcher, StopState
@@ -28,6 +29,7 @@ class CompletionBuilder:
         self._prompt_logprobs: list[float] | None = None
         self._prompt_top_logprobs: list[TopLogprobs] | None = None
         self._extra: dict[str, Any] = {}
+        self._timing = Timing(time.monotonic())
 
     def restore(self, aborted: Completion) -> None:
         """Go back to where an aborted completion was before it ended."""
@@ -42,6 +44,12 @@ class CompletionBuilder:
     def remainder(self) -> Sample:
         """The sample, with what is recorded as its output so far."""
         return replace(self.sample, output_token_ids=tuple(self._columns.token_ids))
+
+    def label_the_rest(self, version: str) -> None:
+        """Give a weight version to each token so far that has none."""
+        columns = self._columns
+        known = columns.weight_versions or [None] * len(columns.token_ids)
+        columns.weight_versions = [each or version for each in known]
 
     def note_approximate(self, verdict: Verdict) -> None:
         if verdict.setting == "seed":
@@ -60,6 +68,7 @@ class CompletionBuilder:
             raise EngineError(f"{error} Is the engine serving another model?") from None
         check_logprobs(chunk, params.logprobs)
         self._columns.extend(chunk)
+        self._note_time(chunk)
         if self.matcher.finish_reason:
             self._columns = self._columns.sliced(0, len(self.matcher.token_ids))
         if self._prompt_logprobs is None and params.prompt_logprobs is not None:
@@ -104,9 +113,18 @@ class CompletionBuilder:
             extra=self._extra | {name: each for name, each in by_position.items() if each},
             params=sample.params,
         )
+        completion.timing = self._timing
         if sample.reply:
             completion.reply_reader = sample.reply
         return completion
+
+    def _note_time(self, chunk: Chunk) -> None:
+        """A lease begins with a chunk that has no tokens."""
+        timing, now = self._timing, time.monotonic()
+        if timing.first_token is None:
+            timing.started = chunk.started_at or timing.started or now
+        if chunk.token_ids:
+            timing.first_token, timing.last_token = timing.first_token or now, now
 
     def _delta(self, text: str, start: int) -> Delta:
         columns, top_count = self._columns, self.sample.params.logprobs

@@ -108,6 +108,10 @@ class LeasingBackend(Backend, ABC):
     def lease(self, job: Job) -> AbstractAsyncContextManager[Lease]:
         """Choose an engine for the job, and wait for room on it."""
 
+    @abstractmethod
+    async def sole_version(self) -> str | None:
+        """The weight version of all its tokens so far, if that is certain."""
+
     async def review(self, job: Job) -> Iterable[Verdict]:
         async with self.lease(job) as lease:
             return await lease.review()

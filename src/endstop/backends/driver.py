@@ -7,10 +7,16 @@ from contextlib import aclosing
 from functools import partial
 
 from endstop.backends.completion_builder import CompletionBuilder
+from endstop.backends.pause import Pause
 from endstop.backends.phases import in_phases
 from endstop.backends.protocol import Backend, Job
 from endstop.contract.completion import Completion, Delta
-from endstop.contract.errors import ApproximateWarning, RefusedError, as_engine_errors
+from endstop.contract.errors import (
+    ApproximateWarning,
+    EngineUnavailableError,
+    RefusedError,
+    as_engine_errors,
+)
 from endstop.contract.message import Message, MessageStream
 from endstop.contract.support import Support, Verdict
 from endstop.contract.vocabulary import Vocabulary
@@ -20,6 +26,7 @@ from endstop.off_loop import off_loop
 
 DeltaSink = Callable[[Delta], None]
 _JUDGING_SECONDS_AFTER_ABORT = 5.0  # or each of `n` might use up a validation's budget in turn
+_MOST_ABORTS_IN_A_ROW, _SECONDS_AFTER_AN_ABORT = 8, 0.25
 
 
 class Driver:
@@ -30,6 +37,7 @@ class Driver:
         self._strict = strict
         self._grammars = GrammarCache(vocabulary)
         self._warned: set[Verdict] = set()
+        self.pause = Pause()
 
     async def run(
         self, builder: CompletionBuilder, sink: DeltaSink | None, is_aborted: Callable[[], bool]
@@ -42,9 +50,7 @@ class Driver:
             with as_engine_errors(self._backend.name):
                 if not is_aborted():
                     grammar = await self._grammars.get(sample.params, sample.reasoning)
-                    job = Job(builder.remainder(), grammar, sink is not None, self._strict)
-                    if not builder.matcher.finish_reason:  # a resumed sample may be at its end
-                        await self._generate(job, builder, sink)
+                    await self._in_turns(builder, grammar, sink)
         except asyncio.CancelledError:
             if not is_aborted():
                 raise
@@ -54,6 +60,35 @@ class Driver:
         if sink:
             sink(last)
         return done
+
+    async def _in_turns(
+        self, builder: CompletionBuilder, grammar: Grammar | None, sink: DeltaSink | None
+    ) -> None:
+        """Generate, and go on after each pause. A resumed sample may be at its end already."""
+        pause, fruitless_aborts = self.pause, 0
+        while not builder.matcher.finish_reason:
+            before = len(builder.matcher.token_ids)
+            async with pause.turn() as turn:
+                # A reply that is not streamed would lose its tokens to the next pause.
+                streamed = sink is not None or pause.has_been_used
+                job = Job(builder.remainder(), grammar, streamed, self._strict)
+                await self._generate(job, builder, sink)
+            if builder.matcher.finish_reason:
+                return
+            if turn.expired():
+                await pause.wait()
+                if pause.version_before:
+                    builder.label_the_rest(pause.version_before)
+            elif not builder.sample.outlives_aborts:
+                return
+            elif len(builder.matcher.token_ids) > before:
+                fruitless_aborts = 0
+            elif (fruitless_aborts := fruitless_aborts + 1) < _MOST_ABORTS_IN_A_ROW:
+                await asyncio.sleep(_SECONDS_AFTER_AN_ABORT * fruitless_aborts)
+            else:
+                raise EngineUnavailableError(
+                    f"{self._backend.name} keeps aborting this request. Check its log."
+                )
 
     async def _generate(self, job: Job, builder: CompletionBuilder, sink: DeltaSink | None) -> None:
         """Until the sample ends or the engine aborts it. The last delta is left to `run`."""

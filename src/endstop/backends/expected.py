@@ -1,6 +1,7 @@
 """Which model and weights an engine should have, and what to do when it has others."""
 
 import logging
+import uuid
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -38,16 +39,20 @@ class ServedModel:
 
 
 class Update:
-    """One weight update, which every replica must take."""
+    """One weight update, which every replica must take.
 
-    def __init__(self, weights: Weights, version: str) -> None:
+    Without `weights` it is *declared*: a trainer has pushed them to the engines itself.
+    """
+
+    def __init__(self, weights: Weights | None, version: str) -> None:
         self.weights, self.version, self.serial = weights, version, next(_SERIALS)
+        self.cache_salt = uuid.uuid4().hex if weights is None else None  # hides the old KV cache
         self._files = self._files_now()
 
     @property
     def is_intact(self) -> bool:
         """Whether loading it again would give the same weights, as far as can be seen from here."""
-        return self._files == self._files_now()
+        return self.weights is not None and self._files == self._files_now()
 
     def _files_now(self) -> set[tuple[str, int, int]]:
         with suppress(OSError, ValueError):
@@ -67,6 +72,11 @@ class Expected:
     others_version: str | None = None  # that later one's
     first_versions: set[str] = field(default_factory=set)  # as found, which a restart brings back
     _warned_of: set[str] = field(default_factory=set)
+
+    @property
+    def has_only_first_weights(self) -> bool:
+        """Whether no engine has been seen with others."""
+        return not (self.update or self.others_version or self.first_versions - {FIRST_VERSION})
 
     def check_model(self, engine: str, served: ServedModel | None) -> None:
         """A lone server may be restarted on another checkpoint, unless we manage its weights."""
@@ -109,6 +119,10 @@ class HeldWeights:
         if expected.update is None or expected.update.serial < update.serial:
             expected.update, expected.others_version = update, None
 
+    def was_declared(self, update: Update, reported: str | None) -> None:
+        self.took(update)
+        self._reported = reported
+
     def observe(self, reported: str | None, restart: Restart) -> None:
         """Take in the version that the engine reports, if it reports any."""
         if reported is not None:
@@ -150,6 +164,11 @@ class HeldWeights:
             )
         if ours is None or self.update is ours:
             return None
+        if ours.weights is None:
+            raise engine_fault(
+                f"{self.engine} restarted or was down, so it lacks weight version "
+                f"{ours.version!r}. Push the weights to it, and resume with a version again."
+            )
         if not ours.is_intact:
             raise engine_fault(
                 f"{self.engine} lacks weight version {ours.version!r}, whose folder "

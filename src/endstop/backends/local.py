@@ -68,5 +68,11 @@ class LocalBackend:
         update = partial(self.thread.engine.update_weights, weights, version)
         await self.thread.between_steps(update)
 
+    async def declare_update(self, version: str) -> None:
+        await self.thread.between_steps(partial(self.thread.engine.begin_version, version))
+
+    async def check_ready(self, thoroughly: bool) -> None:
+        self.thread.check_running()
+
     async def close(self) -> None:
         self.thread.close()  # waits for one step at most

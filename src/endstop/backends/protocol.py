@@ -87,9 +87,28 @@ class Updatable(Protocol):
         """Load the weights and clear the prefix cache. Later tokens report this version."""
 
 
+@runtime_checkable
+class Operable(Protocol):
+    """A backend that a server can watch, and whose weights a trainer can change by itself."""
+
+    async def check_ready(self, thoroughly: bool) -> None:
+        """Raise `EngineError` if it could not serve. Without `thoroughly`, being alive will do."""
+
+    async def declare_update(self, version: str) -> None:
+        """Someone else has changed the weights. Label later tokens, and drop the prefix cache."""
+
+
 def updatable(backend: Backend) -> Updatable:
     if not isinstance(backend, Updatable):
         raise RefusedError(
             f"The {backend.name} backend cannot update its weights. Restart it on them."
+        )
+    return backend
+
+
+def operable(backend: Backend) -> Operable:
+    if not isinstance(backend, Operable):
+        raise RefusedError(
+            f"The {backend.name} backend cannot be told of an update. Resume without a version."
         )
     return backend

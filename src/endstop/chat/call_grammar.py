@@ -59,16 +59,22 @@ class CallGrammar:
                 for name, schema in writer.schemas.items():
                     if schema.rule not in alive:
                         raise ValueError(f"for {quote(name)}, {schema.unsatisfiable()}")
+                if writer.answer and writer.answer.rule not in alive:
+                    raise ValueError(f"for the answer, {writer.answer.unsatisfiable()}")
                 self.ebnf = f"{FIRST_LINES[rule.is_forced]}{rules.ebnf(root)}"
             if len(self.ebnf) > limits.MAX_GRAMMAR_BYTES:
                 raise ValueError("it is over the limit of 1 MiB. Allow fewer tools.")
         except (ValueError, TypeError) as error:
             raise SettingError(f"The grammar of the tools cannot be compiled: {error}") from None
         self._schemas = {name: each for name, each in writer.schemas.items() if each.verdicts}
-        verdicts = (verdict for each in self._schemas.values() for verdict in each.verdicts)
+        self._answer = writer.answer
+        checked = [*self._schemas.values(), *filter(None, [self._answer])]
+        verdicts = (verdict for each in checked for verdict in each.verdicts)
         self.verdicts: list[Verdict] = list(dict.fromkeys(verdicts))
 
     def validates(self, message: Message) -> bool:
+        if self._answer and not message.attempts:
+            return self._answer.validates(message.content.encode())
         return all(
             self._schemas[call.name].validates(json.dumps(call.arguments).encode())
             for call in message.tool_calls
@@ -82,11 +88,18 @@ class _Writer:
         self._special_ids, self._rules = special_ids, rules
         self._gap = rules.repeat((r"[\u0020\u000a]",), 0, _MAX_LAYOUT)
         self.schemas: dict[str, SchemaRules] = {}
+        self.answer: SchemaRules | None = None
 
     def output(self, rule: CallRule, reasoning: str) -> str:
         form, rules = self._reasoning, self._rules
         calls = self._all_calls(rule)
-        answer = rules.define([(self._gap, calls)] if rule.is_forced else self._free_answer(calls))
+        ways: list[Symbols] = [(self._gap, calls)]
+        if rule.answer_schema:
+            self.answer = SchemaRules(rule.answer_schema, rules)
+            ways.append((self._gap, *self._marker(form.answer_opener), self.answer.rule))
+        elif not rule.is_forced:
+            ways = self._free_answer(calls)
+        answer = rules.define(ways)
         closed = (
             self._text(without([form.closer])),
             *self._marker(form.closer + form.after_closer),

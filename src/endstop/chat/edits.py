@@ -17,7 +17,6 @@ from endstop.contract.errors import PromptError
 
 _LONGEST_CUT = 128  # characters that a stop, with the rest of its token, may take from a message
 _FEW_MESSAGES = 16
-_ABOUT_THE_LAST_TURN = ("add_generation_prompt", "continue_final_message")
 
 
 class _Said(NamedTuple):
@@ -40,8 +39,8 @@ class EditCheck:
     ) -> None:
         self._format, self._given, self._tools = chat_format, given, parameters_by_name(chat.tools)
         self._stops = tuple(filter(None, map(self._bare, stops)))
-        earlier = {k: v for k, v in (chat.arguments or {}).items() if k not in _ABOUT_THE_LAST_TURN}
-        self._chat, self._messages = chat._replace(arguments=earlier, escapes=False), chat.messages
+        self._chat = chat._replace(arguments=chat.lasting_arguments, escapes=False)
+        self._messages = chat.messages
         self._turns = [n for n, each in enumerate(chat.messages) if each["role"] == "assistant"]
         with_results = (n for n in self._turns if results_after(chat.messages, n))
         self._first_with_results = next(with_results, len(chat.messages))

@@ -188,15 +188,22 @@ class ChatFormat:
         )
         reasoning = "open" if self.markers.ends_in_reasoning(prompt_token_ids) else reasoning
         functions = json.dumps(rule.functions, default=repr)
-        return self._call_grammar(functions, rule.is_forced, rule.at_most_one, reasoning)
+        return self._call_grammar(
+            functions, rule.is_forced, rule.at_most_one, rule.answer_schema, reasoning
+        )
 
     def _new_call_grammar(
-        self, functions: str, is_forced: bool, at_most_one: bool, reasoning: str
+        self,
+        functions: str,
+        is_forced: bool,
+        at_most_one: bool,
+        answer_schema: str | None,
+        reasoning: str,
     ) -> "CallGrammar":
         from endstop.chat.call_grammar import CallGrammar
 
         family = self.forced_family if is_forced else self.family
-        rule = CallRule(json.loads(functions), is_forced, at_most_one)
+        rule = CallRule(json.loads(functions), is_forced, at_most_one, answer_schema)
         return CallGrammar(family, self.markers.special_ids, rule, reasoning)
 
     @property

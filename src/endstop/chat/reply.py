@@ -51,6 +51,7 @@ class ChatReplyReader:
     reads_reasoning: bool = True
     most_calls: int | None = None
     call_grammar: "CallGrammar | None" = None
+    reply_id: str = ""  # if given, two replies to one prompt have other ids for their calls
 
     @property
     def verdicts(self) -> Sequence[Verdict]:
@@ -83,7 +84,7 @@ class ChatReplyReader:
             begun = markers.reasoning.closer.encode()[: start.start.matched]
             parser.pending = begun.decode(errors="ignore")
         prompt = array("i", self.prompt_token_ids).tobytes()
-        id_seed = hashlib.blake2b(prompt, digest_size=12).hexdigest()
+        id_seed = hashlib.blake2b(prompt, digest_size=12).hexdigest() + self.reply_id
         is_forced = is_forced_call(params.grammar)
         return ReplyState(parser, StopState(reasoning=start.start), id_seed, is_forced)
 

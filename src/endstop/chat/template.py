@@ -37,6 +37,12 @@ class Chat(NamedTuple):
     arguments: Arguments = None
     escapes: bool = False  # whether control tokens that are spelled in it stay text
 
+    @property
+    def lasting_arguments(self) -> dict[str, Any]:
+        """Without those that are only about the last turn."""
+        last = ("add_generation_prompt", "continue_final_message")
+        return {name: value for name, value in (self.arguments or {}).items() if name not in last}
+
 
 class Rendering(NamedTuple):
     """`mark` stands inside each spelling of a control token that is to stay text."""

@@ -49,9 +49,12 @@ class CallRule:
     functions: Parameters
     is_forced: bool
     at_most_one: bool
+    answer_schema: str | None = None  # as JSON, what an output with no call must satisfy
 
 
-def call_rule(tools: Sequence[Tool], choice: Any, parallel: bool | None) -> CallRule | None:
+def call_rule(
+    tools: Sequence[Tool], choice: Any, parallel: bool | None, answer_schema: str | None = None
+) -> CallRule | None:
     """None if nothing needs a grammar."""
     schemas = {
         name: _NO_PARAMETERS if each is None else each or {"type": "object"}
@@ -68,10 +71,10 @@ def call_rule(tools: Sequence[Tool], choice: Any, parallel: bool | None) -> Call
         at_most_one = parallel is False or mode == "function"
         return CallRule({name: schemas[name] for name in names}, True, at_most_one)
     strict = [function_of(t).get("name") for t in tools if function_of(t).get("strict") is True]
-    if not (strict or parallel is False or set(names) != set(schemas)):
+    if not (strict or answer_schema or parallel is False or set(names) != set(schemas)):
         return None
     functions = {name: schemas[name] if name in strict else None for name in names}
-    return CallRule(functions, False, parallel is False)
+    return CallRule(functions, False, parallel is False, answer_schema)
 
 
 def _read_choice(choice: Any, every_name: list[str]) -> tuple[str, list[Any]]:

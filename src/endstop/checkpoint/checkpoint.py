@@ -153,7 +153,7 @@ class Checkpoint(Vocabulary):
         else:
             token_ids = list(content)
         if context_length is not None and len(token_ids) >= context_length:
-            raise _no_room(f"{len(token_ids):,}", context_length)
+            raise _no_room(len(token_ids), context_length)
         return self._checked(token_ids)
 
     def encode(self, text: str, add_bos: bool = False) -> list[int]:
@@ -201,7 +201,7 @@ class Checkpoint(Vocabulary):
             # An added token after the cut may take in the whitespace before it.
             count = len(self.encode(text[:length].rstrip()))
             if count > too_many:
-                raise _no_room(f"more than {count - _TOKENS_AT_A_CUT:,}", context_length)
+                raise _no_room(count - _TOKENS_AT_A_CUT, context_length, "more than ")
             length = int(length * max(2, min(8, 1.25 * too_many / (count + 1))))
 
     def _checked(self, token_ids: list[Any]) -> list[int]:
@@ -224,8 +224,10 @@ class Checkpoint(Vocabulary):
         return f"Checkpoint({self.model!r})"
 
 
-def _no_room(count: str, context_length: int) -> ContextLengthError:
-    return ContextLengthError(
-        f"The prompt has {count} tokens, which leaves no room for output in "
+def _no_room(count: int, context_length: int, qualifier: str = "") -> ContextLengthError:
+    error = ContextLengthError(
+        f"The prompt has {qualifier}{count:,} tokens, which leaves no room for output in "
         f"the context length of {context_length:,}. Shorten it."
     )
+    error.prompt_tokens, error.context_length = count, context_length
+    return error

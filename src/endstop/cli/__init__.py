@@ -18,6 +18,7 @@ from endstop.cli import terminal
 from endstop.cli.check import check
 from endstop.cli.doctor import doctor
 from endstop.cli.explain import explain
+from endstop.cli.export import export
 from endstop.cli.generate import generate
 from endstop.cli.probe import probe
 from endstop.cli.serve import serve
@@ -29,7 +30,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, serve, check, probe, doctor, explain):
+for command in (generate, serve, export, check, probe, doctor, explain):
     app.command()(command)
 
 

@@ -5,9 +5,11 @@ import contextlib
 import gc
 import signal
 import socket
+import ssl
 import sys
 from collections.abc import Iterator
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -19,6 +21,7 @@ from endstop.contract import layers
 from endstop.contract.errors import SettingError
 from endstop.contract.params import SamplingParams
 from endstop.files.descriptors import raise_open_file_limit
+from endstop.sessions.store import MAX_MEMORY_BYTES, SessionStore
 
 # The embedded engine gives up the GIL at each of a step's thousand torch calls. Beside a busy
 # thread it waits this long each time, which at Python's default of 5 ms would stop every stream.
@@ -65,6 +68,29 @@ def serve(
     api_key: Annotated[
         str | None, typer.Option(envvar="ENDSTOP_SERVER_API_KEY", help="The key that clients need.")
     ] = None,
+    admin_key: Annotated[
+        str | None,
+        typer.Option(
+            envvar="ENDSTOP_SERVER_ADMIN_KEY",
+            help="The trainer's key. It turns on the routes for weights, and alone reads sessions.",
+        ),
+    ] = None,
+    sessions: Annotated[
+        Path | None, typer.Option(help="Keep sessions in this SQLite file, and not in memory.")
+    ] = None,
+    max_session_bytes: Annotated[
+        int, typer.Option(min=1, help="Of sessions in memory; past it, a new one gets 429.")
+    ] = MAX_MEMORY_BYTES,
+    ssl_certfile: Annotated[
+        Path | None, typer.Option(help="Serve HTTPS with this PEM file.")
+    ] = None,
+    ssl_keyfile: Annotated[Path | None, typer.Option(help="Its key, if that is apart.")] = None,
+    allowed_origins: Annotated[
+        list[str] | None, typer.Option(help="Origins of web pages that may call it (CORS), or *.")
+    ] = None,
+    access_log: Annotated[
+        bool, typer.Option(help="Write a JSON line for each request to stderr.")
+    ] = False,
     max_body_bytes: Annotated[int, typer.Option(min=1, help="Larger bodies get 413.")] = 8 << 20,
     max_queue: Annotated[int, typer.Option(min=1, help="Samples in flight; more get 429.")] = 4096,
     drain_seconds: Annotated[int, typer.Option(min=0, help="Time to finish on SIGTERM.")] = 300,
@@ -74,15 +100,19 @@ def serve(
     model_options: dict[str, Any],
     settings: dict[str, Any],
 ) -> None:
-    """Serve a backend through OpenAI's routes and vLLM's token routes."""
+    """Serve a backend through OpenAI's, Anthropic's and vLLM's routes, and record sessions."""
     try:
         from endstop.server.app import Limits, create_app
         from endstop.server.http_server import HttpServer
         from endstop.server.render import Policy, Renderer
     except ModuleNotFoundError as error:
         raise SettingError(f"serve needs {error.name}. Install Endstop's 'server' extra.") from None
-    if api_key == "":
-        raise SettingError("The API key is empty. Leave it out to serve without one.")
+    _check_keys(api_key, admin_key)
+    if render_only and (sessions or admin_key):
+        raise SettingError("--render-only generates nothing, so drop --sessions and --admin-key.")
+    tls = _tls_context(ssl_certfile, ssl_keyfile)
+    origins = [each.strip(" /") for given in allowed_origins or () for each in given.split(",")]
+    limits = Limits(api_key, max_body_bytes, max_queue, admin_key, origins, access_log)
     arguments, flagged = flags.llm_arguments(model, model_options), SamplingParams(**settings)
     configs = [arguments["params"]]
     if "config" in model_options:
@@ -103,15 +133,18 @@ def serve(
         escape_control_tokens=escape_control_tokens,
     )
     name = served_model_name or checkpoint.model
+    path = sessions and sessions.expanduser()
+    store = SessionStore(path, checkpoint.token_bytes, max_session_bytes) if llm else None
 
     async def run() -> None:
         async with llm or contextlib.nullcontext():
-            limit, limits = arguments["max_model_len"], Limits(api_key, max_body_bytes, max_queue)
+            limit = arguments["max_model_len"]
             context = llm.backend.context_length if llm else checkpoint.usable_context(limit)
-            app = create_app(Renderer(checkpoint, context, policy), llm, name, limits)
-            server = HttpServer(app, receive_seconds, drain_seconds)
+            app = create_app(Renderer(checkpoint, context, policy), llm, name, limits, store)
+            server = HttpServer(app, receive_seconds, drain_seconds, tls)
             listener.listen(server.config.backlog)
-            terminal.report(f"Serving {name} at http://{host}:{listener.getsockname()[1]}")
+            address = f"{'https' if tls else 'http'}://{host}:{listener.getsockname()[1]}"
+            terminal.report(f"Serving {name} at {address}")
             # uvicorn raises the signal again once it has drained, and the LLM is yet to close.
             signal.signal(signal.SIGTERM, lambda *_: None)
             with _short_collections():
@@ -125,6 +158,31 @@ def serve(
         from asyncio import new_event_loop  # type: ignore[assignment]
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         runner.run(run())
+    if store:
+        store.close()
+
+
+def _check_keys(api_key: str | None, admin_key: str | None) -> None:
+    for name, key in (("API key", api_key), ("admin key", admin_key)):
+        if key == "":
+            raise SettingError(f"The {name} is empty. Leave it out to serve without one.")
+    if admin_key and admin_key == api_key:
+        raise SettingError("The admin key is the API key, which agents have. Give another.")
+
+
+def _tls_context(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
+    if certificate is None:
+        if key:
+            raise SettingError("--ssl-keyfile goes with --ssl-certfile. Give both.")
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(certificate, key, password="")  # or OpenSSL would prompt for one
+    except OSError as error:
+        raise SettingError(
+            f"Cannot read {certificate} with an unencrypted key: {error}. Give PEM files."
+        ) from None
+    return context
 
 
 @contextlib.contextmanager

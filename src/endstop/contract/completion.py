@@ -12,12 +12,23 @@ FinishReason = Literal["stop", "length", "repetition", "abort"]
 TopLogprobs = dict[int, float]  # by token id, likeliest first
 
 
+@dataclass(slots=True)
+class Timing:
+    """The moments of one sample, by `time.monotonic`."""
+
+    arrived: float
+    started: float | None = None  # after a pause and the queues that Endstop can see
+    first_token: float | None = None
+    last_token: float | None = None
+
+
 class _BesideTheRecord:
     """In slots, so that `vars` of a completion holds only what its constructor takes."""
 
-    __slots__ = ("_message", "reading", "reply_reader")
+    __slots__ = ("_message", "reading", "reply_reader", "timing")
     _message: Message | None
     reply_reader: ReplyReader
+    timing: Timing
     reading: dict[str, Any]  # in a pickle, what `resume` needs of the reader
 
 

@@ -24,6 +24,8 @@ class PromptError(EndstopError, ValueError):
 class ContextLengthError(PromptError):
     """A prompt leaves no room for output."""
 
+    prompt_tokens = context_length = 0  # the count is a lower bound for a far longer text
+
 
 class CheckpointError(EndstopError):
     """A checkpoint cannot be found or read."""

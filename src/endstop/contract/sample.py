@@ -28,6 +28,8 @@ class Sample:
     index: int = 0
     reasoning: PromptReasoning | None = field(default=None, compare=False, repr=False)  # if needed
     reply: ReplyReader | None = field(default=None, compare=False, repr=False)
+    session: str | None = None  # samples that have the same one stay on one replica
+    outlives_aborts: bool = False  # whether it goes on when the engine itself aborts it
     # Derived from the fields above. A request's samples share it, so the prompt is hashed once.
     model_input: ModelInput = field(default=ModelInput([]), compare=False, repr=False)
 
@@ -71,6 +73,7 @@ class Chunk(TokenColumns):
     finished: bool = False  # the backend will send nothing more for this request
     verdicts: Sequence[Verdict] = ()  # on these tokens and the later ones
     reseeded: bool = False  # from here on, the sample's own seed does not replay it
+    started_at: float | None = None  # by `time.monotonic`, when it left the engine's own queue
 
     def head(self, count: int) -> "Chunk":
         """The first `count` tokens. How the request ended after them no longer applies."""

@@ -3,6 +3,7 @@
 Between the model's forward pass and the step's last read, nothing waits for the device.
 """
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import islice
@@ -80,12 +81,16 @@ class Engine:
     def update_weights(self, tensors: Mapping[str, torch.Tensor], version: str) -> None:
         """Running sequences are computed again, so each later logprob is the new weights' own."""
         checked = self._weights.checked(tensors)
+        self.begin_version(f"{version} (incomplete)")
+        self._weights.replace(checked)
+        self._version = version
+
+    def begin_version(self, version: str) -> None:
+        """Drop all that was computed with the weights so far."""
         self._searches.restart()
         for sequence in self.scheduler.preempt_all():
             sequence.forget_prompt_logprobs()
         self._pool.forget_prefixes()
-        self._version = f"{version} (incomplete)"
-        self._weights.replace(checked)
         self._version = version
 
     @torch.inference_mode()
@@ -95,6 +100,9 @@ class Engine:
         spans = self.scheduler.schedule(turn)
         if not spans:
             return []
+        now = time.monotonic()
+        for span in spans:
+            span.sequence.started_at = span.sequence.started_at or now
         try:
             work = self._prepare(spans, turn)
             outcomes = self._sample(work, self.runner.run(spans))
@@ -105,9 +113,10 @@ class Engine:
         for each in work:
             outcomes += self._fail(each.span.sequence, each.error) if each.error else ()
         outcomes += self._searches.advance(each.span.sequence for each in work if each.rows)
-        for _, chunk in outcomes:
+        for sequence, chunk in outcomes:
             if isinstance(chunk, Chunk):
                 chunk.weight_versions = [self._version] * len(chunk.token_ids)
+                chunk.started_at = sequence.started_at
         return outcomes
 
     def _sample(self, work: list[_Work], logits: torch.Tensor) -> list[Outcome]:

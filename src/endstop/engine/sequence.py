@@ -71,6 +71,7 @@ class Sequence(Tokens):
         self.drop_cache()
         self.output_token_ids = list(sample.output_token_ids)
         self.cursor = grammar.cursor(sample) if grammar else None
+        self.started_at: float | None = None  # when it was first scheduled
         self.prompt_logprobs: list[float] = []
         self.prompt_top_logprobs: list[TopLogprobs] = []
         self.stop_state, automaton = 0, stop_automaton(sample.params.stop)

@@ -40,7 +40,7 @@ class EngineThread:
         inbox: _Inbox = asyncio.Queue()
         self._readers[sequence] = asyncio.get_running_loop(), inbox
         try:
-            self._check_running()
+            self.check_running()
             self._commands.put(partial(self.engine.add, sequence))
             while isinstance(outcome := await inbox.get(), Chunk):
                 yield outcome
@@ -64,7 +64,7 @@ class EngineThread:
 
         self._awaited.add(done)
         try:
-            self._check_running()
+            self.check_running()
             self._commands.put(command)
             await asyncio.wrap_future(done)
         finally:
@@ -79,7 +79,7 @@ class EngineThread:
         self.stop()
         self._thread.join()
 
-    def _check_running(self) -> None:
+    def check_running(self) -> None:
         if self._pid != os.getpid():
             raise EngineError("A forked child has no engine thread. Start the child with 'spawn'.")
         if self._failure:

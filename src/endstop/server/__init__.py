@@ -1,5 +1,6 @@
 """The contract over HTTP.
 
-app.py has the routes. render.py reads a body into prepared requests, generation.py runs them, and a
-`ReplyFormat` writes the results. derender.py writes the same replies from token ids alone.
+app.py puts the routes together. A chat's dialect reads its body into a `ChatRequest`, render.py
+makes prepared requests, generation.py runs them, and a `ReplyFormat` writes the results. In a
+session, session_calls.py stands between the last two. derender.py writes replies from ids alone.
 """

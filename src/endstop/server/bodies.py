@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, WrapValidator
 
@@ -15,6 +15,8 @@ from endstop.off_loop import LARGE
 _T = TypeVar("_T")
 # Only the first error is shown, and collecting a million would take seconds.
 _List = Annotated[list[_T], Field(fail_fast=True)]
+Objects = _List[dict[str, Any]]
+Strings = _List[str]
 ByNumber = Annotated[dict[int, _T], WrapValidator(in_pieces)]
 
 
@@ -56,55 +58,79 @@ class Streamable(Body):
     stream_options: StreamOptions | None = None
 
 
-class OpenAiBody(Streamable):
-    """What completions and chat share. Fields not named here are settings."""
+class SettingsBody(Streamable):
+    """What every dialect shares, with vLLM's fields. Fields not named here are settings."""
 
     model_config = ConfigDict(extra="allow", json_schema_extra=_list_settings)
 
-    response_format: dict[str, Any] | None = None
     structured_outputs: dict[str, Any] | None = None
+    include_reasoning: bool | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
+    return_weight_versions: bool | None = None
+
+
+class Truncation(NamedTuple):
+    """How many of a prompt's tokens to keep, and which end to cut. -1 leaves room for output."""
+
+    tokens: int | None = None
+    side: Literal["left", "right"] | None = None
+
+
+class OpenAiBody(SettingsBody):
+    """What completions and chat share."""
+
+    response_format: dict[str, Any] | None = None
+    echo: bool | None = None
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Annotated[StrictInt, Field(ge=-1)] | None = None
+    truncation_side: Literal["left", "right"] | None = None
+
+    @property
+    def truncation(self) -> Truncation:
+        return Truncation(self.truncate_prompt_tokens, self.truncation_side)
 
 
 class CompletionBody(OpenAiBody):
     """The body of /v1/completions."""
 
-    prompt: str | _List[str] | TokenIds | _List[TokenIds]
-    echo: bool | None = None
+    prompt: str | Strings | TokenIds | _List[TokenIds]
     logprobs: StrictInt | StrictBool | None = None
-    add_special_tokens: bool = True
 
 
-class Chat(BaseModel):
-    """Messages, and all else that the chat template is given."""
+class TemplateOptions(BaseModel):
+    """All that a chat template is given beside messages and tools, in any dialect."""
 
-    messages: _List[dict[str, Any]] | None = None
-    tools: _List[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     reasoning_effort: str | None = None
+    documents: Objects | None = None
     required_prefix_token_ids: TokenIds | None = None
     history: History | None = None
     escape_control_tokens: bool | None = None
 
 
-class ChatBody(OpenAiBody, Chat):
+class ChatBody(OpenAiBody, TemplateOptions):
     """The body of /v1/chat/completions."""
 
-    messages: Annotated[_List[dict[str, Any]], Field(min_length=1)]
+    messages: Annotated[Objects, Field(min_length=1)]
     logprobs: bool | None = None
     top_logprobs: StrictInt | None = None
-    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    tools: Objects | None = None
+    tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
+    functions: Objects | None = None
+    function_call: str | dict[str, Any] | None = None
 
 
-class TokenizeBody(Body, Chat):
+class TokenizeBody(Body, TemplateOptions):
     """The body of /tokenize: a prompt or messages."""
 
     prompt: str | None = None
-    add_special_tokens: bool = True
+    messages: Objects | None = None
+    tools: Objects | None = None
+    add_special_tokens: bool | None = None
 
 
 class DetokenizeBody(Body):

@@ -1,6 +1,5 @@
 """What replies are made of, whether it comes from an LLM or from the wire."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from endstop.backends.outside.connection import NO_MASS
 from endstop.contract.completion import Completion, Delta, TopLogprobs
 from endstop.contract.message import Message
-from endstop.contract.token_columns import TokenColumns
+from endstop.contract.token_columns import TokenColumns, VersionRange
 
 # What a choice adds to OpenAI's fields, where they apply.
 DETAILS = ("seed", "grammar_complete", "approximate", "logprobs_mode")
@@ -27,6 +26,7 @@ class ChoiceDelta(TokenColumns):
     details: dict[str, Any] = field(default_factory=dict)
     prompt_logprobs: list[TopLogprobs] | None = None  # each with its own token's among them
     message: Message | None = None  # what it adds to a chat's
+    version_ranges_at_end: list[VersionRange] | None = None
 
     @classmethod
     def of(cls, part: Delta | Completion, is_chat: bool = False) -> "ChoiceDelta":
@@ -40,7 +40,7 @@ class ChoiceDelta(TokenColumns):
             delta.details |= {"inserted": part.inserted} if part.inserted else {}
             return delta
         delta.finish_reason, delta.stop_reason = whole.finish_reason, whole.stop_reason
-        delta.details = details_of(whole)
+        delta.details, delta.version_ranges_at_end = details_of(whole), whole.weight_versions
         if whole.params and whole.params.thinking_budget is not None:
             delta.details["inserted"] = part.inserted  # even if empty: the budget was upheld
         if whole.prompt_logprobs is not None:
@@ -64,21 +64,6 @@ class ChoiceDelta(TokenColumns):
         return replace(self.sliced(0, 0), text="", finish_reason=finish_reason, stop_reason=None)
 
 
-class ReplyFormat(ABC):
-    """How one route writes its replies, and its count of the tokens in them."""
-
-    prompt_tokens = completion_tokens = 0
-    is_chat = False
-
-    @abstractmethod
-    def write(self, deltas: Iterable[ChoiceDelta], streamed: bool = True) -> dict[str, Any]:
-        """A chunk of a stream, or a whole reply less its usage."""
-
-    def with_usage(self, deltas: Iterable[ChoiceDelta], streamed: bool) -> dict[str, Any]:
-        reply = self.write(deltas, streamed)
-        return reply | {"usage": usage(self.prompt_tokens, self.completion_tokens)}
-
-
 def details_of(source: object) -> dict[str, Any]:
     details = {name: getattr(source, name, None) for name in DETAILS}
     if "logprobs_mode" not in (details["approximate"] or ()):
@@ -100,8 +85,3 @@ def likeliest_by_text(pairs: Iterable[tuple[str, float]]) -> dict[str, float]:
     for text, logprob in pairs:
         by_text[text] = max(logprob, by_text.get(text, logprob))
     return by_text
-
-
-def usage(prompt_tokens: int, completion_tokens: int) -> dict[str, int]:
-    counts = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
-    return counts | {"total_tokens": prompt_tokens + completion_tokens}

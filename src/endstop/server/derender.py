@@ -16,10 +16,12 @@ from endstop.contract.params import CONSTRAINTS
 from endstop.contract.stop_matcher import StopMatcher, StopState
 from endstop.contract.values import Scope
 from endstop.server import bodies
-from endstop.server.choice_delta import ChoiceDelta, details_of, usage
+from endstop.server.choice_delta import ChoiceDelta, details_of
+from endstop.server.dialects.openai_chat import neutral
 from endstop.server.render import Rendered, Renderer
 from endstop.server.repeats import check_repeats, prompt_repeats
 from endstop.server.replies import ChoiceState, Reply
+from endstop.server.reply_format import ReplyHead, usage
 from endstop.server.spellings import held_back
 
 
@@ -71,18 +73,18 @@ def derender(renderer: Renderer, model: str, body: bodies.DerenderBody) -> dict[
         raise SettingError("stream_state should be the one that the last chunk gave.") from None
     first, counts = responses[0], body.prompt_tokens
     has_begun = all(choice.index in state.matchers for choice in first.choices)
+    blank = bodies.ChatBody(messages=[{}]) if is_chat else bodies.CompletionBody(prompt="")
+    original = body.request or blank
     if body.request is None:  # the config's settings apply, and the prompts are unknown
-        blank = bodies.ChatBody(messages=[{}]) if is_chat else bodies.CompletionBody(prompt="")
-        rendered = renderer.without_prompts(blank, len(responses))
+        rendered = renderer.without_prompts(neutral(original), len(responses))
     elif state.settled and has_begun and not first.prompt_logprobs:
         count = min(body.prompt_index + 1, MAX_SAMPLES)
-        rendered = state.settled.applied_to(renderer.without_prompts(body.request, count))
+        rendered = state.settled.applied_to(renderer.without_prompts(neutral(original), count))
     else:
-        rendered, state.settled = renderer.render(body.request), None
+        rendered, state.settled = renderer.render(neutral(original)), None
     state.settled = state.settled or _FromRendering.of(rendered)
-    reply = Reply(
-        rendered, renderer.checkpoint, model, first.request_id, first.created or int(time.time())
-    )
+    head = ReplyHead(model, first.request_id, first.created or int(time.time()))
+    reply = Reply(original, rendered, renderer.checkpoint, head)
     if counts is not None:
         reply.prompt_tokens = sum(counts) if isinstance(counts, list) else counts
     derenderer = _Derenderer(rendered, renderer.checkpoint, reply, state, body.stream)
@@ -112,7 +114,7 @@ class _Derenderer:
         deltas = [
             self._delta(r, i, choice) for i, r in enumerate(responses) for choice in r.choices
         ]
-        return self._reply.with_usage(deltas, streamed=False)
+        return self._reply.whole(deltas)
 
     def chunk(self, chunk: bodies.Generated, body: bodies.DerenderBody) -> dict[str, Any]:
         if body.prompt_index >= len(self._rendered.prompts):
@@ -128,7 +130,7 @@ class _Derenderer:
 
     def _repeats(self, response: bodies.Generated, number: int) -> int:
         rendered = self._rendered
-        shown = len(rendered.prompts[number]) * prompt_repeats(rendered.body, rendered.params)
+        shown = len(rendered.prompts[number]) * prompt_repeats(self._reply.body, rendered.params)
         scored = sum(len(row or ()) for row in response.prompt_logprobs or ())
         return len(response.choices) * max(shown, scored)
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import ssl
 from http import HTTPStatus
 from typing import Any
 
@@ -21,7 +22,13 @@ _LAST_WORDS_SECONDS = 2
 class HttpServer(uvicorn.Server):
     """Serves an app until a signal comes, and then drains."""
 
-    def __init__(self, app: ASGIApp, receive_seconds: float, drain_seconds: int) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        receive_seconds: float,
+        drain_seconds: int,
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
         class Connection(_TimedConnection):
             patience = receive_seconds
 
@@ -34,6 +41,8 @@ class HttpServer(uvicorn.Server):
             timeout_graceful_shutdown=drain_seconds,
             timeout_keep_alive=30,
         )
+        config.load()
+        config.ssl = tls
         super().__init__(config)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -52,6 +52,14 @@ class _Request(Request):
             raise HTTPException(400, problem_in(first, first["loc"])) from None
 
 
+def work_in(body: BaseModel, request: Request) -> int:
+    """Even a small schema can take long to become a grammar, and an id can stand for much."""
+    may_be_long = any(
+        getattr(body, k, None) for k in ("tools", "functions", "previous_response_id")
+    )
+    return LARGE if may_be_long else int(request.scope["body_bytes"])
+
+
 def problem_in(error: Mapping[str, Any], location: Sequence[Any]) -> str:
     """The message for one of pydantic's errors about a body."""
     place = ".".join(str(part)[:40] for part in location[:3]) or "The body"

@@ -1,12 +1,14 @@
-"""Render: from an OpenAI request to token ids and resolved settings. It needs no weights."""
+"""Render: from a request to token ids and resolved settings. It needs no weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from endstop.chat import notices
-from endstop.chat.recorded import render_history
+from endstop.chat.format import ChatFormat
+from endstop.chat.recorded import PromptOptions, render_history
 from endstop.chat.reply import ChatReplyReader
+from endstop.chat.template import Chat
 from endstop.checkpoint import Checkpoint
 from endstop.contract import layers
 from endstop.contract.errors import SettingError
@@ -15,7 +17,8 @@ from endstop.contract.params import SAMPLING_VALUES, SamplingParams, as_params
 from endstop.contract.request import Request
 from endstop.prepare import PreparedRequest, Preparer
 from endstop.server import spellings
-from endstop.server.bodies import Chat, ChatBody, CompletionBody, GenerateBody, History, OpenAiBody
+from endstop.server.bodies import CompletionBody, GenerateBody, History, Truncation
+from endstop.server.chat_request import ChatRequest
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,8 @@ class Policy:
 
 @dataclass(frozen=True)
 class Rendered:
-    """An OpenAI request, prepared, with all else that its reply depends on."""
+    """A request, prepared, with all else that its reply depends on."""
 
-    body: CompletionBody | ChatBody
     prompts: list[list[int]]
     params: SamplingParams  # resolved
     reader: ChatReplyReader | None = None  # a chat's
@@ -54,100 +56,129 @@ class Rendered:
     requests: list[PreparedRequest] = field(default_factory=list)  # one for each prompt
     warnings: Sequence[str] = ()
 
+    def with_sample(self, **fields: Any) -> "Rendered":
+        """With these fields in what a chat's samples have in common."""
+        [request] = self.requests
+        changed = PreparedRequest(request, request.resolved, replace(request.sample, **fields))
+        return replace(self, requests=[changed], reader=fields.get("reply", self.reader))
+
+
+RenderChat = Callable[[ChatFormat, Chat, PromptOptions], list[int]]
+
 
 class Renderer:
-    """Reads OpenAI's request bodies into prepared requests, under the server's policy."""
+    """Makes prepared requests of completions and chats, under the server's policy."""
 
     def __init__(self, checkpoint: Checkpoint, context_length: int, policy: Policy) -> None:
         self.checkpoint, self.context_length, self.policy = checkpoint, context_length, policy
 
-    def render(self, body: CompletionBody | ChatBody) -> Rendered:
-        with notices.collecting() as warnings:
-            rendered = self._chat(body) if isinstance(body, ChatBody) else self._completion(body)
-        return replace(rendered, warnings=warnings)
+    def render(self, request: CompletionBody | ChatRequest) -> Rendered:
+        return self.chat(request) if isinstance(request, ChatRequest) else self._completion(request)
 
-    def without_prompts(self, body: CompletionBody | ChatBody, count: int) -> Rendered:
+    def without_prompts(self, request: CompletionBody | ChatRequest, count: int) -> Rendered:
         """The settings alone, at a cost that does not grow with the prompts."""
-        own, only_echoes = _own_layer(body)
-        preparer, reader = self._preparer(own, body), None
-        if isinstance(body, ChatBody):
-            request = _with_tools([], own, body)
-            reader = preparer.reply_reader(request, [], self.policy.parses_reasoning)
-        return Rendered(body, [[]] * count, preparer.resolved, reader, only_echoes)
+        if isinstance(request, CompletionBody):
+            own, only_echoes = _own_layer(request)
+            preparer = self._preparer(own, spellings.lifts_constraint(request))
+            return Rendered([[]] * count, preparer.resolved, None, only_echoes)
+        preparer = self._preparer(request.params, request.lifts_constraint)
+        reader = preparer.reply_reader(_with_tools([], request), [], self.policy.parses_reasoning)
+        return Rendered([[]] * count, preparer.resolved, reader)
 
-    def prepare(self, request: Request, body: OpenAiBody | GenerateBody) -> PreparedRequest:
-        return self._preparer(request.params, body).prepare(request)
+    def prepare(self, request: Request, body: GenerateBody) -> PreparedRequest:
+        return self._preparer(request.params, spellings.lifts_constraint(body)).prepare(request)
 
-    def _preparer(self, own: SamplingParams, body: OpenAiBody | GenerateBody) -> Preparer:
-        config = self.policy.config_for(own)
-        if config.constraint and spellings.lifts_constraint(body):
-            config = as_params(config.given() | {config.constraint: None})
-        return Preparer(self.checkpoint, self.context_length, config, own)
+    def chat(self, request: ChatRequest, render: RenderChat = render_history) -> Rendered:
+        request = self._with_free_reasoning(request)
+        preparer = self._preparer(request.params, request.lifts_constraint)
+        limit = self.context_length if request.truncation.tokens is None else None
+        with notices.collecting() as warnings:
+            prompt = self.chat_prompt(request, limit, preparer.resolved.stop, render)
+            prepared = preparer.prepare(
+                _with_tools(self._cut(prompt, request.truncation, preparer.resolved), request),
+                on_chat_route=True,
+                reads_reasoning=self.policy.parses_reasoning,
+                calls_beside_schema=request.has_reply_format,
+            )
+        sample = prepared.sample
+        assert isinstance(sample.reply, ChatReplyReader)
+        prompts = [sample.prompt_token_ids]
+        return Rendered(prompts, prepared.resolved, sample.reply, False, [prepared], warnings)
 
     def prompt_of(
-        self, given: str | list[int], add_special_tokens: bool, context_length: int | None = None
+        self, given: str | list[int], adds_bos: bool | None, context_length: int | None = None
     ) -> str | list[int]:
-        if isinstance(given, str) and not add_special_tokens:
+        if isinstance(given, str) and adds_bos is False:
             return self.checkpoint.encode_within(context_length, given)
         return given
 
     def chat_prompt(
-        self, chat: Chat, context_length: int | None = None, stops: Sequence[str] = ()
+        self,
+        request: ChatRequest,
+        context_length: int | None = None,
+        stops: Sequence[str] = (),
+        render: RenderChat = render_history,
     ) -> list[int]:
         """Earlier turns keep their exact ids, where the messages carry them."""
-        names = {"add_generation_prompt", "continue_final_message", "reasoning_effort"}
-        own = chat.model_dump(include=names, exclude_none=True)
-        arguments = (chat.chat_template_kwargs or {}) | own
-        escapes = chat.escape_control_tokens
-        escapes = self.policy.escape_control_tokens if escapes is None else escapes
-        chat_format, messages = self.checkpoint.chat_format, chat.messages or []
-        return render_history(
-            chat_format,
-            chat_format.chat(messages, chat.tools, arguments, escapes),
-            messages,
-            context_length=context_length,
-            required_prefix=chat.required_prefix_token_ids,
-            follows_template=(chat.history or self.policy.history) == "template",
-            stops=stops,
-        )
+        policy, chat_format, messages = self.policy, self.checkpoint.chat_format, request.messages
+        escapes = policy.escape_control_tokens if request.escapes is None else request.escapes
+        chat = chat_format.chat(messages, request.tools, request.template_arguments, escapes)
+        follows_template = (request.history or policy.history) == "template"
+        prefix = request.required_prefix
+        options = PromptOptions(messages, prefix, follows_template, stops, context_length)
+        prompt = render(chat_format, chat, options)
+        bos = self.checkpoint.encode("", add_bos=True)[:1] if request.adds_bos else []
+        return prompt if prompt[: len(bos)] == bos else bos + prompt
+
+    def _preparer(self, own: SamplingParams, lifts_constraint: bool) -> Preparer:
+        config = self.policy.config_for(own)
+        if config.constraint and lifts_constraint:
+            config = as_params(config.given() | {config.constraint: None})
+        return Preparer(self.checkpoint, self.context_length, config, own)
+
+    def _with_free_reasoning(self, request: ChatRequest) -> ChatRequest:
+        """Only for a model that can reason, since it costs an outside engine a second request."""
+        own, chat_format = request.params, self.checkpoint.chat_format
+        has_scope = "constraint_scope" in {*own.given(), *self.policy.params.given()}
+        can_reason = chat_format.family.reasoning.closer in chat_format.source
+        if request.reasons_freely and own.constraint and can_reason and not has_scope:
+            return replace(request, params=as_params(own, constraint_scope="answer"))
+        return request
+
+    def _cut(self, prompt: list[int], truncation: Truncation, params: SamplingParams) -> list[int]:
+        """As vLLM's `truncate_prompt_tokens` does."""
+        if (kept := truncation.tokens) is None:
+            return prompt
+        if kept == -1:
+            kept = max(1, self.context_length - (params.max_tokens or 1))
+        return prompt[:kept] if truncation.side == "right" else prompt[max(0, len(prompt) - kept) :]
 
     def _completion(self, body: CompletionBody) -> Rendered:
         own, only_echoes = _own_layer(body)
         given: Any = body.prompt
         one = isinstance(given, str) or not given or isinstance(given[0], int)
-        prompts, preparer = [given] if one else given, self._preparer(own, body)
+        prompts = [given] if one else given
+        preparer = self._preparer(own, spellings.lifts_constraint(body))
         if len(prompts) * preparer.resolved.n > MAX_SAMPLES:
             raise SettingError(
                 f"Prompts times n is over the limit of {MAX_SAMPLES:,} samples. Send fewer."
             )
-        prompts = (self.prompt_of(p, body.add_special_tokens, self.context_length) for p in prompts)
-        requests = [preparer.prepare(Request(prompt, own)) for prompt in prompts]
+
+        def prompt_of(each: str | list[int]) -> str | list[int]:
+            if body.truncate_prompt_tokens is None:
+                return self.prompt_of(each, body.add_special_tokens, self.context_length)
+            whole = self.checkpoint.render(self.prompt_of(each, body.add_special_tokens))
+            return self._cut(whole, body.truncation, preparer.resolved)
+
+        with notices.collecting() as warnings:
+            requests = [preparer.prepare(Request(prompt_of(each), own)) for each in prompts]
         token_ids = [each.sample.prompt_token_ids for each in requests]
-        return Rendered(body, token_ids, requests[0].resolved, None, only_echoes, requests)
-
-    def _chat(self, body: ChatBody) -> Rendered:
-        own, _ = _own_layer(body)
-        preparer = self._preparer(own, body)
-        prompt = self.chat_prompt(body, self.context_length, preparer.resolved.stop)
-        reads_reasoning = self.policy.parses_reasoning
-        prepared = preparer.prepare(
-            _with_tools(prompt, own, body), on_chat_route=True, reads_reasoning=reads_reasoning
-        )
-        sample = prepared.sample
-        assert isinstance(sample.reply, ChatReplyReader)
-        prompts = [sample.prompt_token_ids]
-        return Rendered(body, prompts, prepared.resolved, sample.reply, requests=[prepared])
+        return Rendered(token_ids, requests[0].resolved, None, only_echoes, requests, warnings)
 
 
-def _own_layer(body: CompletionBody | ChatBody) -> tuple[SamplingParams, bool]:
+def _own_layer(body: CompletionBody) -> tuple[SamplingParams, bool]:
     """The request's settings, and whether it only echoes its prompt."""
-    settings = spellings.settings_of(body)
-    if isinstance(body, ChatBody):
-        if body.top_logprobs and not body.logprobs:
-            raise SettingError("top_logprobs needs logprobs to be true.")
-        top_logprobs = (body.top_logprobs or 0) if body.logprobs else None
-        return as_params(settings, logprobs=top_logprobs), False
-    asked = body.logprobs
+    settings, asked = spellings.settings_of(body), body.logprobs
     top_count = 0 if asked is True else None if asked is False else asked
     if only_echoes := bool(body.echo) and settings.get("max_tokens") == 0:
         settings["max_tokens"] = 1
@@ -155,10 +186,10 @@ def _own_layer(body: CompletionBody | ChatBody) -> tuple[SamplingParams, bool]:
     return as_params(settings, logprobs=top_count, prompt_logprobs=of_prompt), only_echoes
 
 
-def _with_tools(prompt: list[int], params: SamplingParams, body: ChatBody) -> Request:
-    choice, parallel = body.tool_choice, body.parallel_tool_calls
+def _with_tools(prompt: list[int], chat: ChatRequest) -> Request:
+    choice, parallel = chat.tool_choice, chat.parallel_tool_calls
     return Request(
-        prompt, params, tools=body.tools or [], tool_choice=choice, parallel_tool_calls=parallel
+        prompt, chat.params, tools=chat.tools, tool_choice=choice, parallel_tool_calls=parallel
     )
 
 

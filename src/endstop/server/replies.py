@@ -6,10 +6,12 @@ from typing import Any
 from endstop.checkpoint import Checkpoint
 from endstop.contract.completion import TopLogprobs
 from endstop.contract.message import Message
+from endstop.contract.token_columns import TokenColumns
 from endstop.contract.vocabulary import whole_text
-from endstop.server.bodies import CompletionBody
-from endstop.server.choice_delta import ChoiceDelta, ReplyFormat, likeliest_by_text, scored_rows
+from endstop.server.bodies import ChatBody, CompletionBody
+from endstop.server.choice_delta import ChoiceDelta, likeliest_by_text, scored_rows
 from endstop.server.render import Rendered
+from endstop.server.reply_format import ChoicesFormat, ReplyHead
 from endstop.server.text_offsets import TextOffsets, offsets_in_text
 
 
@@ -19,19 +21,52 @@ class ChoiceState(TextOffsets):
     calls: int = 0
 
 
-class Reply(ReplyFormat):
+class TokenNames:
+    """How logprobs name their tokens: by text, or as `token_id:N`."""
+
+    def __init__(self, vocabulary: Checkpoint, by_id: bool) -> None:
+        self._token_bytes, self._by_id = vocabulary.token_bytes, by_id
+
+    def name(self, token: int) -> str:
+        if self._by_id:
+            return f"token_id:{token}"
+        text = whole_text(data := self._token_bytes[token])
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data) if text is None else text
+
+    def scored(self, columns: TokenColumns) -> list[dict[str, Any]]:
+        """A chat's entry for each token."""
+        token_ids = columns.token_ids
+        rows = scored_rows(token_ids, columns.logprobs or [], None)
+        tops = columns.top_logprobs or [{}] * len(token_ids)
+        return [
+            self._entry(token, row[token])
+            | {"top_logprobs": [self._entry(*each) for each in top.items()]}
+            for token, row, top in zip(token_ids, rows, tops, strict=True)
+        ]
+
+    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
+        data = tuple(self._token_bytes[token])
+        return {"token": self.name(token), "logprob": logprob, "bytes": data}
+
+
+class Reply(ChoicesFormat):
     """The reply format of OpenAI's completions and chat routes."""
 
     def __init__(
-        self, rendered: Rendered, vocabulary: Checkpoint, model: str, reply_id: str, created: int
+        self,
+        body: CompletionBody | ChatBody,
+        rendered: Rendered,
+        vocabulary: Checkpoint,
+        head: ReplyHead,
     ) -> None:
+        super().__init__(body, rendered.prompts)
         self.states: dict[int, ChoiceState] = {}
-        self.prompt_tokens = sum(map(len, rendered.prompts))
-        self._rendered, self._body, self._vocabulary = rendered, rendered.body, vocabulary
-        self.is_chat = not isinstance(rendered.body, CompletionBody)
-        self._head = {"id": reply_id, "created": created, "model": model}
+        self._rendered, self.body, self._vocabulary = rendered, body, vocabulary
+        self.is_chat = isinstance(body, ChatBody)
+        self._head = {"id": head.reply_id, "created": head.created, "model": head.model}
+        self._names = TokenNames(vocabulary, bool(body.return_tokens_as_token_ids))
         self._echoes: dict[int, tuple[str, list[int]]] = {}  # by prompt
-        asked = rendered.body.logprobs
+        asked = body.logprobs
         self._shows_logprobs = asked is not None and asked is not False
 
     def write(self, deltas: Iterable[ChoiceDelta], streamed: bool = True) -> dict[str, Any]:
@@ -53,9 +88,11 @@ class Reply(ReplyFormat):
             else:
                 self._fill_completion(choice, delta, self.states[index], is_first)
             about_prompt = reply if self.is_chat else choice
-            if self._body.return_token_ids:
+            if self.body.return_token_ids:
                 choice["token_ids"] = delta.token_ids
                 about_prompt |= {"prompt_token_ids": prompt} if is_first else {}
+            if self.body.return_weight_versions and delta.version_ranges_at_end is not None:
+                choice["weight_versions"] = delta.version_ranges_at_end
             if delta.prompt_logprobs is not None:
                 about_prompt["prompt_logprobs"] = delta.wire_prompt_logprobs()
             choices.append(choice)
@@ -67,7 +104,7 @@ class Reply(ReplyFormat):
         choice["text"], token_ids = delta.text, delta.token_ids
         rows: list[TopLogprobs | None] = list(self._rows(delta))
         offsets: list[int] = []
-        if is_first and getattr(self._body, "echo", False):
+        if is_first and getattr(self.body, "echo", False):
             prompt = self._rendered.prompts[delta.prompt_index]
             if delta.prompt_index not in self._echoes:
                 self._echoes[delta.prompt_index] = self._echo(delta.prompt_index)
@@ -82,7 +119,7 @@ class Reply(ReplyFormat):
             shown = [b"" if token in hidden else self._bytes(token) for token in delta.token_ids]
             scored = zip(token_ids, rows, strict=True)
             choice["logprobs"] = {
-                "tokens": list(map(self._name, token_ids)),
+                "tokens": list(map(self._names.name, token_ids)),
                 "token_logprobs": [row and row.get(token) for token, row in scored],
                 "top_logprobs": [row and self._by_name(row) for row in rows],
                 "text_offset": offsets + state.advance(shown),
@@ -99,7 +136,7 @@ class Reply(ReplyFormat):
         parsed = delta.message or Message()
         message: dict[str, Any] = {"role": "assistant"} if is_first else {}
         message["content"] = parsed.content
-        if parsed.reasoning:
+        if parsed.reasoning and self.body.include_reasoning is not False:
             message |= {"reasoning": parsed.reasoning, "reasoning_content": parsed.reasoning}
         if parsed.attempts and (calls := parsed.tool_calls):
             message["content"] = parsed.content or None
@@ -112,13 +149,13 @@ class Reply(ReplyFormat):
             choice["failed_tool_calls"] = [{"raw": c.raw, "status": c.status} for c in failed]
         if state.calls and delta.finish_reason == "stop":
             choice["finish_reason"] = "tool_calls"
+        if state.calls and getattr(self.body, "functions", None):  # OpenAI's older spelling
+            if "tool_calls" in message:
+                message["function_call"] = message.pop("tool_calls")[0]["function"]
+            if choice["finish_reason"] == "tool_calls":
+                choice["finish_reason"] = "function_call"
         if self._shows_logprobs:
-            tops = delta.top_logprobs or [{}] * len(delta.token_ids)
-            content = [
-                self._scored(token, row[token])
-                | {"top_logprobs": [self._scored(*each) for each in top.items()]}
-                for token, row, top in zip(delta.token_ids, self._rows(delta), tops, strict=True)
-            ]
+            content = self._names.scored(delta)
             choice["logprobs"] = {"content": content}
             if not streamed:  # what NeMo-Gym trains on, and sends back with the next turn
                 message["prompt_token_ids"] = self._rendered.prompts[0]
@@ -133,8 +170,9 @@ class Reply(ReplyFormat):
 
     def _echo(self, number: int) -> tuple[str, list[int]]:
         """A prompt's text, and for logprobs its tokens' offsets in it."""
-        given, token_ids = getattr(self._body, "prompt", None), self._rendered.prompts[number]
+        given, token_ids = getattr(self.body, "prompt", None), self._rendered.prompts[number]
         given = given[number] if isinstance(given, list) else given
+        given = given if self.body.truncate_prompt_tokens is None else token_ids
         text = given if isinstance(given, str) else self._vocabulary.text_of(token_ids)
         if not self._shows_logprobs:
             return text, []
@@ -143,16 +181,7 @@ class Reply(ReplyFormat):
         return text, TextOffsets().advance(map(self._bytes, token_ids))
 
     def _by_name(self, row: TopLogprobs) -> dict[str, float]:
-        return likeliest_by_text((self._name(token), value) for token, value in row.items())
-
-    def _scored(self, token: int, logprob: float) -> dict[str, Any]:
-        return {"token": self._name(token), "logprob": logprob, "bytes": tuple(self._bytes(token))}
+        return likeliest_by_text((self._names.name(token), value) for token, value in row.items())
 
     def _bytes(self, token: int) -> bytes:
         return self._vocabulary.token_bytes[token]
-
-    def _name(self, token: int) -> str:
-        if self._body.return_tokens_as_token_ids:
-            return f"token_id:{token}"
-        text = whole_text(data := self._bytes(token))
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data) if text is None else text

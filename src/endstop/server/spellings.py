@@ -11,17 +11,55 @@ from endstop.contract.params import CONSTRAINTS, SETTINGS, Kind, SamplingParams,
 from endstop.contract.request import Request
 from endstop.grammar.ebnf import names_tokens
 from endstop.prepare import PreparedRequest
-from endstop.server.bodies import GenerateBody, OpenAiBody
+from endstop.server.bodies import GenerateBody, OpenAiBody, SettingsBody
 
-# They change nothing that is generated.
+# The fields of OpenAI's, Anthropic's and vLLM's requests that change nothing that is generated.
 _HARMLESS = {
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"),
-    *("request_id", "priority", "mm_processor_kwargs"),
+    # About the caller, the bill and the logs.
+    *("user", "metadata", "store", "safety_identifier", "request_id", "session_id", "diagnostics"),
+    *("user_profile_id", "workspace_id", "inference_geo", "billing_policy", "betas"),
+    *("access_programs", "storage_routing", "fallback_credit_token"),
+    # About speed and caches.
+    *("service_tier", "speed", "priority", "prediction", "stream_interval", "cache_control"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+    *("guided_decoding_backend", "server_timeout_minutes"),
+    # About what is refused where it is asked for: media, hosted tools and background jobs.
+    *("mm_processor_kwargs", "media_io_kwargs", "mm_payload", "return_mm_kwargs", "image"),
+    *("max_tool_calls", "background_options", "routed_experts_prompt_start"),
+    # A hint that open models were not trained on, and what to do after a vendor's refusal.
+    *("verbosity", "fallbacks"),
     # What vLLM's render leaves in its sampling_params.
     *("output_kind", "skip_clone", "output_text_buffer_length", "skip_reading_prefix_cache"),
     *("detokenize", "spaces_between_special_tokens", "flat_logprobs"),
 }
-_ONLY_AT = {"best_of": (None, 1), "suffix": (None, ""), "use_beam_search": (None, False)}
+# Those that are taken only where they ask for nothing: those values, and else what to do.
+_ONLY_AT: dict[str, tuple[tuple[Any, ...], str]] = {
+    name: (neutral, way_out)
+    for names, neutral, way_out in [
+        ("best_of", (1,), "For beam search, give beam_width"),
+        ("use_beam_search", (False,), "For beam search, give beam_width"),
+        ("suffix", ("",), "Write the model's fill-in-the-middle tokens into the prompt"),
+        ("modalities", (["text"], []), "This server gives only text"),
+        ("audio prompt_embeds", (), "This server takes and gives only text"),
+        ("web_search_options container", (), "This server runs no hosted tools"),
+        ("mcp_servers", ([],), "This server runs no hosted tools"),
+        ("moderation watermarking", (False,), "Leave it out"),
+        ("background", (False,), "Wait for the reply, or stream it"),
+        ("resumption", ({"type": "disabled"},), "Leave it out"),
+        ("conversation thread", (), "Send the history, or previous_response_id"),
+        ("prompt previous_input_messages", ([],), "Send the messages themselves"),
+        ("context_management compaction", ([], {}), "Shorten the history in the client"),
+        ("chat_template", ("",), "Start the server with --chat-template"),
+        ("allowed_token_ids", ([],), "Give choice, regex or logit_bias"),
+        ("logprob_token_ids", ([],), "Ask for top logprobs"),
+        ("guided_whitespace_pattern structural_tag", ("",), "Give a grammar"),
+        ("vllm_xargs kv_transfer_params ec_transfer_params", ({},), "Give it in extra"),
+        ("return_token_offsets return_prompt_text", (False,), "Give return_token_ids"),
+        ("enable_response_messages", (False,), "Give return_token_ids"),
+    ]
+    for name in names.split()
+}
+_NO_SEED = -1  # as on vLLM
 # Where SGLang, NVIDIA NIM and Anthropic keep a thinking budget.
 _NESTED_BUDGETS = {
     "custom_params": "thinking_budget",
@@ -38,10 +76,13 @@ _VLLM_FIELDS |= set(filter(vllm.DIALECT.has, SETTINGS))
 _ALWAYS = ("temperature", *settings_of_kind(Kind.FILTER, Kind.PENALTY))
 
 
-def settings_of(body: OpenAiBody) -> dict[str, Any]:
+def settings_of(body: SettingsBody) -> dict[str, Any]:
     settings = _own(body.model_extra or {})
-    for constraint in (_structured(body.structured_outputs), _formatted(body.response_format)):
-        if constraint.keys() & {name for name, value in settings.items() if value is not None}:
+    # vLLM's older spelling of structured_outputs.
+    guided = {name: settings.pop(f"guided_{name}", None) for name in _CONSTRAINT_NAMES}
+    form = formatted(body.response_format) if isinstance(body, OpenAiBody) else {}
+    for constraint in (_structured(guided), _structured(body.structured_outputs), form):
+        if constraint.keys() & settings.keys():
             raise SettingError(f"{next(iter(constraint))} is given twice. Give it once.")
         settings |= constraint
     return settings
@@ -59,11 +100,12 @@ def from_generate_body(body: GenerateBody) -> Request:
     return Request(body.token_ids, settings | constraint | ours)
 
 
-def lifts_constraint(body: OpenAiBody | GenerateBody) -> bool:
+def lifts_constraint(body: SettingsBody | GenerateBody) -> bool:
     """Whether the request asks for plain text, whatever constraint the config has."""
     if isinstance(body, GenerateBody):
         return bool(body.sampling_params.get("structured_outputs") == {})
-    return body.structured_outputs == {} or body.response_format == {"type": "text"}
+    is_text = isinstance(body, OpenAiBody) and body.response_format == {"type": "text"}
+    return is_text or body.structured_outputs == {}
 
 
 def held_back(params: SamplingParams) -> set[str]:
@@ -103,10 +145,15 @@ def to_generate_body(request: PreparedRequest, config: SamplingParams) -> dict[s
 
 
 def _own(fields: Mapping[str, Any]) -> dict[str, Any]:
-    for name, neutral in _ONLY_AT.items():
-        if fields.get(name) not in neutral:
-            raise SettingError(f"{name} is not supported. For beam search, give beam_width.")
-    own = {k: v for k, v in fields.items() if k not in _HARMLESS and k not in _ONLY_AT}
+    own = {k: v for k, v in fields.items() if v is not None and k not in _HARMLESS}
+    if own.get("best_of", 1) == own.get("n", 1):  # all of them are then returned
+        own.pop("best_of", None)
+    for name in sorted(own.keys() & _ONLY_AT.keys()):
+        (neutral, way_out), value = _ONLY_AT[name], own.pop(name)
+        if value not in neutral:
+            raise SettingError(f"{name} is not supported as {quote(value)}. {way_out}.")
+    if own.get("seed") in (_NO_SEED, str(_NO_SEED)):
+        del own["seed"]
     for holder, key in _NESTED_BUDGETS.items():
         if (given := own.pop(holder, None)) is None:
             continue
@@ -134,15 +181,19 @@ def _structured(outputs: Any) -> dict[str, Any]:
     return {_CONSTRAINT_NAMES[name]: value for name, value in given.items()}
 
 
-def _formatted(response_format: dict[str, Any] | None) -> dict[str, Any]:
-    match response_format:
+def formatted(form: dict[str, Any] | None, field: str = "response_format") -> dict[str, Any]:
+    """The constraint of a reply's format, as any dialect spells it."""
+    match form:
         case None | {"type": "text"}:
             return {}
         case {"type": "json_object"}:
             return {"json_schema": _ANY_OBJECT}
-        case {"type": "json_schema", "json_schema": {"schema": schema}} if schema is not None:
+        case {"type": "json_schema", "json_schema": {"schema": schema}} | {
+            "type": "json_schema",
+            "schema": schema,
+        } if schema is not None:
             return {"json_schema": schema}
     raise SettingError(
-        "response_format should have the type text, json_object, or json_schema with a "
-        f"json_schema.schema, not {quote(response_format)}."
+        f"{field} should have the type text, json_object, or json_schema with a schema, "
+        f"not {quote(form)}."
     )

@@ -6,17 +6,18 @@ from typing import Any
 
 from endstop.contract.params import SamplingParams
 from endstop.server.bodies import GenerateBody
-from endstop.server.choice_delta import ChoiceDelta, ReplyFormat, scored_rows
+from endstop.server.choice_delta import ChoiceDelta, scored_rows
+from endstop.server.reply_format import ChoicesFormat
 
 
-class TokenReply(ReplyFormat):
+class TokenReply(ChoicesFormat):
     """The reply format of /inference/v1/generate."""
 
     def __init__(
         self, body: GenerateBody, params: SamplingParams, model: str, reply_id: str, created: int
     ) -> None:
+        super().__init__(body, [body.token_ids])
         self._body, self._has_stops = body, bool(params.stop)
-        self.prompt_tokens = len(body.token_ids)
         self._head = {"request_id": reply_id, "model": model, "created": created}
         self._head["output_mode"] = body.output_mode
 

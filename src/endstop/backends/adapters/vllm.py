@@ -207,6 +207,12 @@ class Server(ServerConnection):
     async def resume(self) -> None:
         await self.http.json("/resume", {})
 
+    async def set_weight_version(self, version: str) -> bool:
+        return await self.tell_engines("/update_weight_version", {"new_version": version})
+
+    async def clear_prefix_cache(self) -> bool:
+        return await self.tell_engines("/reset_prefix_cache", {})
+
     def payload(self, leg: d.Leg) -> dict[str, Any]:
         return self._payload(self.route, leg)
 
@@ -337,6 +343,10 @@ class InProcess(InProcessConnection):
 
     async def resume(self) -> None:
         await self.on_engine_loop(self.engine.resume_generation())
+
+    async def check_health(self) -> None:
+        if self.engine.errored:
+            raise EngineUnavailableError("vLLM's engine has died. Check its log.")
 
     def owner_loop(self) -> asyncio.AbstractEventLoop | None:
         handler = self.engine.output_handler

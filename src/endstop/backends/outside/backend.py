@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from endstop.backends.continuation import BackOff, Lease, LeasingBackend, Retries
-from endstop.backends.expected import Restart, Update
+from endstop.backends.expected import FIRST_VERSION, Restart, Update
 from endstop.backends.outside import probing
 from endstop.backends.outside.connection import Connection
 from endstop.backends.outside.lease import OutsideLease
@@ -97,13 +97,26 @@ class OutsideBackend(LeasingBackend):
     async def update_weights(self, weights: Weights, version: str) -> None:
         await self.take(Update(weights, version))
 
+    async def declare_update(self, version: str) -> None:
+        await self.take(Update(None, version))
+
+    async def sole_version(self) -> str | None:
+        is_first = self.weights.held.expected.has_only_first_weights
+        return FIRST_VERSION if is_first and await self.weight_version() == FIRST_VERSION else None
+
+    async def check_ready(self, thoroughly: bool) -> None:
+        await self.connection.check_health()
+        if thoroughly and not self._updates_under_way:
+            await self._here.work.join("proof", self._prove)
+
     async def take(self, update: Update) -> None:
         """It runs to its end even if the caller is cancelled, or the engine would stay paused."""
-        if not (self.connection.loads_weights and isinstance(update.weights, Path)):
+        if self.connection.loads_weights and isinstance(update.weights, Path):
+            await asyncio.to_thread(check_weight_folder, update.weights)
+        elif update.weights is not None:
             way_out = "Save them to a folder that it can read, and give that."
             way_out = way_out if self.connection.loads_weights else "Restart it on them."
             raise RefusedError(f"The {self.name} backend refuses these weights. {way_out}")
-        await asyncio.to_thread(check_weight_folder, update.weights)
         await self._here.work.join(update, partial(self._take, update))
 
     async def _take(self, update: Update) -> None:
@@ -136,6 +149,7 @@ class OutsideBackend(LeasingBackend):
             await self._await_proof()
             self._leases += 1
             try:
+                job = self.weights.salted(job)
                 is_long = len(job.sample.prompt_token_ids) >= _SHORTEST_SHARED_PREFILL
                 if is_long and connection.dialect.prefills_each_request:
                     await self._share_prefill(job.sample.model_input)

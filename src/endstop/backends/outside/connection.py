@@ -74,6 +74,14 @@ class Connection(ABC):
     async def resume(self) -> None:
         raise NotImplementedError
 
+    async def set_weight_version(self, version: str) -> bool:
+        """Have the engine report this version. Returns whether it can."""
+        return False
+
+    async def clear_prefix_cache(self) -> bool:
+        """Returns whether it can."""
+        return False
+
     def left_weights_alone(self, error: EngineError) -> bool:
         """Whether a load that failed in this way had not begun."""
         return error.status in (401, 403, 404, 405, 422)

@@ -99,6 +99,7 @@ class Leg:
     allowed_token_ids: list[int] | None = None
     verdicts: tuple[Verdict, ...] = ()  # on what this leg cannot emulate exactly
     resumed: int = 0  # how many of the prompt's last tokens are the sample's own output
+    session: str | None = None
 
     @property
     def prompt_token_ids(self) -> list[int]:

@@ -4,7 +4,7 @@ import asyncio
 import errno
 import json
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -24,6 +24,7 @@ _HEADERS = {"user-agent": "endstop", "content-type": "application/json"}
 _HEADERS["accept-encoding"] = "identity"  # a proxy that compresses a stream holds its tokens back
 
 _Sessions = AsyncGenerator[aiohttp.ClientSession, None]
+_Headers = Mapping[str, str] | None
 
 
 class HttpClient:
@@ -52,9 +53,9 @@ class HttpClient:
         self._awaiting_body: dict[aiohttp.StreamReader, asyncio.TimerHandle] = {}
         raise_open_file_limit()
 
-    async def json(self, route: str, body: Any = None) -> Any:
+    async def json(self, route: str, body: Any = None, headers: _Headers = None) -> Any:
         """GET, or POST if there is a body."""
-        async with self._reply(route, body) as content:
+        async with self._reply(route, body, headers) as content:
             data = await content.read()
         return self.errors.checked(self._decode(data)) if data.strip() else None
 
@@ -67,18 +68,18 @@ class HttpClient:
                 return None
             raise
 
-    async def text(self, route: str) -> str:
-        async with self._reply(route, None) as content:
+    async def text(self, route: str, body: Any = None) -> str:
+        async with self._reply(route, body) as content:
             return (await content.read()).decode(errors="replace")
 
     async def events(
-        self, route: str, body: Any, done: Any = None
+        self, route: str, body: Any, done: Any = None, headers: _Headers = None
     ) -> AsyncGenerator[Iterator[Any], None]:
         """Yield the events of each network read. Closing the generator drops the connection.
 
         `done`, if given, stands for the closing `[DONE]`.
         """
-        async with self._reply(route, body) as content:
+        async with self._reply(route, body, headers) as content:
             pending = b""
             while data := await content.readany():
                 self._last_heard = time.monotonic()
@@ -185,11 +186,14 @@ class HttpClient:
             while True:
                 yield session
 
-    async def _send(self, route: str, data: bytes | None, anchored: bool) -> aiohttp.ClientResponse:
+    async def _send(
+        self, route: str, data: bytes | None, headers: _Headers, anchored: bool
+    ) -> aiohttp.ClientResponse:
         session, url = await self._session(anchored), self.url + route
         method = "GET" if data is None else "POST"
         # As request headers, not the session's, which aiohttp would also send to a proxy.
-        options: dict[str, Any] = {"headers": _HEADERS | self.headers, "proxy": self.proxy}
+        options: dict[str, Any] = {"headers": {**_HEADERS, **(headers or {}), **self.headers}}
+        options["proxy"] = self.proxy
         async with asyncio.timeout(self._timeout) as deadline:
             self._awaiting_head.add(deadline)
             try:
@@ -201,7 +205,7 @@ class HttpClient:
 
     @asynccontextmanager
     async def _reply(
-        self, route: str, body: Any, anchored: bool = False
+        self, route: str, body: Any, headers: _Headers = None, anchored: bool = False
     ) -> AsyncIterator[aiohttp.StreamReader]:
         """The body of a request that succeeded. Leaving before its end drops the connection."""
         try:
@@ -211,10 +215,10 @@ class HttpClient:
         try:
             response, closed = None, (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError)
             with suppress(*closed if self.resends or data is None else ()):
-                response = await self._send(route, data, anchored)
+                response = await self._send(route, data, headers, anchored)
             if response is None or response.status == 408:
                 # The server had just closed a pooled connection, as llama.cpp does after a stream.
-                response = await self._send(route, data, anchored)
+                response = await self._send(route, data, headers, anchored)
             self._last_heard = time.monotonic()
             self._watch(response.content)
             try:

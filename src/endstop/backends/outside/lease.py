@@ -101,7 +101,9 @@ class OutsideLease(Lease):
         """Give weight versions to a chunk of the leg that began at output position `start`."""
         weights = self._weights
         ranges = chunk.extra.pop("weight_versions", None)
-        reported = chunk.extra.pop("weight_version", None)  # the engine's, as it sent the chunk
+        ranges = ranges and [each for each in ranges if weights.believed(each["version"])]
+        # The engine's, as it sent the chunk.
+        reported = weights.believed(chunk.extra.pop("weight_version", None))
         version = reported or (weights.assumed_version if may_assume else None)
         if start:
             chunk.extra = {}  # a later leg's extras describe only a part of the sample

@@ -118,7 +118,8 @@ class LegPlanner:
         model_input = sample.model_input
         if done:
             model_input = replace(model_input, token_ids=model_input.token_ids + bans.output)
-        return Leg(model_input, params.model_copy(update=asked), streamed, allowed, verdicts, done)
+        settings = params.model_copy(update=asked)
+        return Leg(model_input, settings, streamed, allowed, verdicts, done, sample.session)
 
     def _may_overrun(self, first: bool, asked: dict[str, Any]) -> bool:
         """Whether the engine, left alone, could run on past an end or a banned token."""

@@ -25,6 +25,8 @@ from endstop.contract.errors import (
 )
 from endstop.contract.sample import Chunk
 
+_ROUTING_HEADERS = ("x-session-id", "x-smg-routing-key")  # vllm-router's and sglang-router's
+
 
 class ServerOptions(CommonOptions, HttpOptions):
     """The options of an engine that is reached over HTTP."""
@@ -159,6 +161,11 @@ class ServerConnection(Connection):
             return [await ask(self.http)]
         return await ask_workers(self.http.url, workers, self.options, ask)
 
+    async def tell_engines(self, route: str, body: Any) -> bool:
+        """Whether the server or, if it is a router, each of its workers took the request."""
+        replies = await self.ask_engines(lambda http: http.text(route, body))
+        return bool(replies) and None not in replies
+
     async def prepare_update(self, router_forwards: bool) -> None:
         """A router would pass each step of an update to a worker of its own choice, or to none."""
         workers = await self.router_workers() if self.is_routed else None
@@ -206,13 +213,15 @@ class ServerConnection(Connection):
 
     async def send(self, route: str, payload: Any, leg: Leg) -> AsyncGenerator[Chunk, None]:
         reading = Reading(leg)
+        headers = dict.fromkeys(_ROUTING_HEADERS, leg.session) if leg.session else {}
         try:
             with self.expecting_its_replies():
                 if not leg.streamed:
-                    self.read(await self.http.json(route, payload), reading)
+                    self.read(await self.http.json(route, payload, headers), reading)
                     reading.finished = True
                 else:
-                    async with aclosing(self.http.events(route, payload, self._DONE)) as reads:
+                    reads = self.http.events(route, payload, self._DONE, headers)
+                    async with aclosing(reads):
                         async for events in reads:
                             self._read_events(events, reading)
                             if reading.finished:

@@ -2,10 +2,13 @@
 
 import asyncio
 from contextlib import suppress
+from dataclasses import replace
 
 from endstop.backends.expected import FIRST_VERSION, Expected, HeldWeights, Restart, Update
 from endstop.backends.outside.connection import Connection
+from endstop.backends.protocol import Job
 from endstop.contract.errors import EngineError, EngineUnavailableError, engine_fault
+from endstop.contract.support import Support
 
 _QUIET_SECONDS, _MOST_QUIET_CHECKS = 0.1, 10
 
@@ -23,13 +26,26 @@ class WeightKeeper:
         self.is_surprised = False  # a reply had a version that we did not know of
         self.open_streams = self.chunks_read = 0
         self.unclear_updates = 0  # those at which no line could be drawn in the open streams
+        # After a declared update: what an engine that could not be told of it still reports.
+        self._stale_version: str | None = None
+        self._cache_salt: str | None = None
+
+    def believed(self, reported: str | None) -> str | None:
+        return None if reported == self._stale_version else reported
+
+    def salted(self, job: Job) -> Job:
+        """The job, kept from the prefix cache of the weights before a declared update."""
+        if self._cache_salt is None:
+            return job
+        salt = self._cache_salt + (job.sample.params.cache_salt or "")
+        return replace(job, sample=job.sample.with_settings(cache_salt=salt))
 
     def note_surprise(self) -> None:
         self.assumed_version, self.is_surprised = None, True
 
     async def observe(self, restart: Restart) -> None:
         held, before, self.is_surprised = self.held, self.held.version, False
-        held.observe(await self._connection.weight_version(), restart)
+        held.observe(self.believed(await self._connection.weight_version()), restart)
         if restart is Restart.CERTAIN or held.version not in (before, None):
             self.why_broken = None
         self.assumed_version = held.version if held.update and not self.why_broken else None
@@ -43,7 +59,26 @@ class WeightKeeper:
         if self._owes_a_resume:
             await self._resume()
 
+    async def _declare(self, update: Update) -> None:
+        """An engine that reports the version shows a restart by going back to its first one."""
+        connection, is_told, is_cleared = self._connection, False, False
+        with suppress(EngineError):
+            is_told = await connection.set_weight_version(update.version)
+        with suppress(EngineError):
+            is_cleared = await connection.clear_prefix_cache()
+        reported = await connection.weight_version()
+        is_current = is_told or reported == update.version
+        self._stale_version = None if is_current else reported or FIRST_VERSION
+        # With neither a salt nor a cleared cache, each sample then says that it is approximate.
+        takes_salts = connection.dialect.settings["cache_salt"].support is Support.NATIVE
+        self._cache_salt = update.cache_salt if takes_salts or not is_cleared else None
+        self.held.was_declared(update, self.believed(reported))
+        self.assumed_version, self.why_broken = update.version, None
+
     async def load(self, update: Update) -> None:
+        if update.weights is None:
+            await self._declare(update)
+            return
         connection = self._connection
         try:
             await connection.pause()
@@ -60,6 +95,7 @@ class WeightKeeper:
             raise
         self.held.took(update)
         self.assumed_version, self.why_broken = update.version, None
+        self._stale_version = self._cache_salt = None
         await self._resume()
 
     async def _resume(self) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
@@ -9,7 +10,7 @@ from endstop.backends.continuation import Lease, LeasingBackend, Retries, lease_
 from endstop.backends.expected import Expected, Update
 from endstop.backends.pool.replica import Replica
 from endstop.backends.pool.routing import Router
-from endstop.backends.protocol import Backend, Job, Weights
+from endstop.backends.protocol import Backend, Job, Operable, Weights
 from endstop.contract.errors import EndstopError, EngineError, EngineUnavailableError
 
 _log = logging.getLogger("endstop")
@@ -45,7 +46,7 @@ class Pool(LeasingBackend):
 
     @asynccontextmanager
     async def lease(self, job: Job) -> AsyncIterator[Lease]:
-        replica = self._router.choose(job.sample.model_input, await self._up())
+        replica = self._router.choose(job.sample.model_input, await self._up(), job.sample.session)
         try:
             with replica.in_use() as backend:
                 async with lease_from(backend, job) as lease:
@@ -61,9 +62,44 @@ class Pool(LeasingBackend):
 
     async def update_weights(self, weights: Weights, version: str) -> None:
         """A replica that is down gets them before it serves again."""
-        update = Update(weights, version)
         # If none is up, it may be for lack of these very weights.
         takers = [replica for replica in self._replicas if replica.is_up] or self._replicas
+        await self._share(Update(weights, version), takers)
+
+    async def declare_update(self, version: str) -> None:
+        """Each replica that answers is taken to have the weights, even one that was left out."""
+        await self._share(Update(None, version), self._replicas)
+        for replica in self._replicas:
+            replica.last_failed = -math.inf  # so that it is tried at once
+
+    async def sole_version(self) -> str | None:
+        backends = [replica.backend for replica in self._replicas if replica.is_up]
+        asks = [each.sole_version() for each in backends if isinstance(each, LeasingBackend)]
+        versions = set(await asyncio.gather(*asks))
+        return versions.pop() if len(versions) == 1 else None
+
+    async def check_ready(self, thoroughly: bool) -> None:
+        """One replica is enough, and a frozen one does not hold up the answer."""
+
+        async def failure_of(backend: Backend) -> EngineError | None:
+            try:
+                if isinstance(backend, Operable):
+                    await backend.check_ready(thoroughly)
+            except EngineError as error:
+                return error
+            return None
+
+        checks = [asyncio.ensure_future(failure_of(each.backend)) for each in self._replicas]
+        try:
+            for check in asyncio.as_completed(checks):
+                if (failure := await check) is None:
+                    return
+        finally:
+            for each in checks:
+                each.cancel()
+        raise EngineUnavailableError(f"None of the replicas is ready. The last: {failure}")
+
+    async def _share(self, update: Update, takers: list[Replica]) -> None:
         takes = (replica.take(update) for replica in takers)
         outcomes = await asyncio.gather(*takes, return_exceptions=True)
         if all(outcomes):

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from endstop.backends.expected import Expected, HeldWeights, Restart, Update
 from endstop.backends.outside.backend import OutsideBackend
-from endstop.backends.protocol import Backend, Checkable, updatable
+from endstop.backends.protocol import Backend, Checkable, operable, updatable
 from endstop.contract.errors import EngineUnavailableError
 
 _log = logging.getLogger("endstop")
@@ -61,9 +61,12 @@ class Replica:
         with self.in_use() as backend:
             if self._outside:
                 await self._outside.take(update)
+                return
+            if update.weights is None:
+                await operable(backend).declare_update(update.version)
             else:
                 await updatable(backend).update_weights(update.weights, update.version)
-                self.held.took(update)
+            self.held.took(update)
 
     async def is_serving(self) -> bool:
         """After it has refused a request: whether it serves others."""

@@ -19,8 +19,21 @@ class Router:
         # By cache key: where each prompt went. A prompt's full pages are a key too, with no
         # replica, which tells a longer prompt in what page to look for its earlier turn.
         self._homes: OrderedDict[bytes, Replica | None] = OrderedDict()
+        self._session_homes: OrderedDict[str, Replica] = OrderedDict()
 
-    def choose(self, prompt: ModelInput, up: list[Replica]) -> Replica:
+    def choose(self, prompt: ModelInput, up: list[Replica], session: str | None = None) -> Replica:
+        """A session stays where its first prompt went, whatever its later ones are."""
+        if session is None:
+            return self._by_prompt(prompt, up)
+        home = self._session_homes.pop(session, None)
+        if home is None or home not in up or home.has_just_failed:
+            home = self._by_prompt(prompt, up)
+        self._session_homes[session] = home
+        if len(self._session_homes) > _REMEMBERED_KEYS:
+            self._session_homes.popitem(last=False)
+        return home
+
+    def _by_prompt(self, prompt: ModelInput, up: list[Replica]) -> Replica:
         healthy = [each for each in up if not each.has_just_failed]
         healthy = healthy or [min(up, key=lambda replica: replica.last_failed)]
         lightest = min(healthy, key=lambda replica: (replica.load, replica.last_given))

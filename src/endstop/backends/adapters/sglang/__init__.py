@@ -116,6 +116,14 @@ class Server(ServerConnection):
     async def resume(self) -> None:
         await self.http.json("/continue_generation", {})
 
+    async def set_weight_version(self, version: str) -> bool:
+        body = {"new_version": version, "abort_all_requests": False}
+        return await self.tell_engines("/update_weight_version", body)
+
+    async def clear_prefix_cache(self) -> bool:
+        """It waits for the requests that were just aborted to leave."""
+        return await self.tell_engines("/flush_cache?timeout=4", {})
+
     def left_weights_alone(self, error: EngineError) -> bool:
         return _NOTHING_LOADED in str(error) or super().left_weights_alone(error)
 

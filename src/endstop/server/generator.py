@@ -1,0 +1,70 @@
+"""`Generator`: the LLM as the server's requests share it."""
+
+from collections.abc import AsyncGenerator, Sequence
+from typing import Protocol
+
+from endstop.async_llm import AsyncLLM
+from endstop.contract.completion import Completion, Delta
+from endstop.contract.errors import EndstopError
+from endstop.prepare import PreparedRequest
+from endstop.server.errors import HttpError
+from endstop.server.metrics import Metrics
+
+Parts = Sequence[Delta | Completion]
+
+
+def completion_in(part: Delta | Completion) -> Completion | None:
+    """If the part is its sample's last."""
+    return part.completion if isinstance(part, Delta) else part
+
+
+class Source(Protocol):
+    """Where a reply's tokens come from."""
+
+    def parts(self, requests: list[PreparedRequest], streamed: bool) -> AsyncGenerator[Parts, None]:
+        """The deltas that are ready, time and again, or all the completions at once."""
+
+
+class Generator:
+    """An LLM with a bound on the samples that wait for it. Closing `parts` aborts them."""
+
+    def __init__(self, llm: AsyncLLM, metrics: Metrics, max_queue: int) -> None:
+        self.llm, self.metrics, self.max_queue = llm, metrics, max_queue
+        self.in_flight = 0
+        metrics.in_flight.set_function(lambda: self.in_flight)
+        metrics.paused.set_function(lambda: llm.is_paused)
+
+    async def parts(
+        self, requests: list[PreparedRequest], streamed: bool
+    ) -> AsyncGenerator[Parts, None]:
+        params, ending = requests[0].resolved, "abort"
+        unfinished = samples = len(requests) * params.n
+        if self.in_flight and self.in_flight + samples > self.max_queue:
+            raise HttpError(429, f"The queue of {self.max_queue:,} samples is full. Retry.")
+
+        def counted(parts: Parts) -> Parts:
+            nonlocal unfinished
+            for completion in filter(None, map(completion_in, parts)):
+                unfinished -= 1
+                self.metrics.completed(completion)
+            return parts
+
+        self.in_flight += samples
+        try:
+            # Prompt logprobs come first in a reply, and are known only last.
+            if streamed and params.prompt_logprobs is None:
+                async with self.llm.stream(requests) as stream:
+                    async for first in stream:
+                        yield counted([first, *stream.take_ready()])
+            else:
+                results = await self.llm.generate(requests, return_exceptions=True)
+                completions = counted([each for each in results if isinstance(each, Completion)])
+                for error in (each for each in results if isinstance(each, EndstopError)):
+                    raise error
+                yield completions
+        except Exception:
+            ending = "error"
+            raise
+        finally:
+            self.in_flight -= samples
+            self.metrics.finished(ending, unfinished)

@@ -1,0 +1,131 @@
+"""`NextPrompt`: one request's prompt, which goes on from the session's turn that it repeats.
+
+The last assistant message that is certainly one recorded turn decides. That turn's ids begin the
+prompt, and all after it is rendered. Where no message is certain, the whole chat is rendered.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+
+from endstop.chat import notices
+from endstop.chat.format import ChatFormat
+from endstop.chat.messages import RECORDED_IDS
+from endstop.chat.recorded import PromptOptions, by_the_template, render_history
+from endstop.chat.template import Chat
+from endstop.contract.completion import Completion
+from endstop.contract.errors import ContextLengthError, PromptError
+from endstop.contract.message import Message
+from endstop.sessions.chains import numbers_in
+from endstop.sessions.history import History, call_ids, has_same_thoughts
+from endstop.sessions.store import Candidate, NewTurn, SessionStore
+from endstop.sessions.turns import Turn, goes_on_from
+
+_UNKNOWN = (
+    "The last assistant message is not one that this session sampled after these messages, tools "
+    "and template arguments. It is rendered, outside the loss, and begins a branch."
+)
+_AMBIGUOUS = (
+    "An assistant message reads like several sampled turns with other token ids. It is rendered, "
+    "outside the loss, and begins a branch."
+)
+
+
+class NextPrompt:
+    """`render` is called once, and then `new_turn` for each sample. `session` is `None` if new."""
+
+    def __init__(self, store: SessionStore, session: int | None, splits_reasoning: bool) -> None:
+        self._store, self._session, self._splits_reasoning = store, session, splits_reasoning
+        self._numbers = cache(lambda chain: numbers_in(store.pieces(chain)))
+        self._parent: Candidate | None = None
+        self._other_arguments: set[int] = set()  # chains of those that render the chat otherwise
+
+    def render(self, chat_format: ChatFormat, chat: Chat, options: PromptOptions) -> list[int]:
+        self._format, self._chat, self._options = chat_format, chat, options
+        self._history = History(chat_format, chat, self._splits_reasoning)
+        self.arguments = json.dumps(chat.lasting_arguments, sort_keys=True, default=str)
+        place, self._parent = next(self._matches(), (0, None))
+        if self._parent and not options.required_prefix:
+            try:
+                return self._after(self._numbers(self._parent.token_ids), place)
+            except ContextLengthError:
+                raise
+            except PromptError as error:
+                notices.warn(f"The chat is rendered anew, and begins a branch. {error}")
+        return render_history(chat_format, chat, options)
+
+    def new_turn(self, completion: Completion, response_id: str) -> NewTurn:
+        history, parent, prompt = self._history, self._parent, completion.prompt_token_ids
+        if parent and not goes_on_from(prompt, self._numbers(parent.token_ids)):
+            parent = None
+        kept = self._numbers(parent.thoughts) if parent else []
+        thoughts = kept + history.thoughts[len(kept) :]
+        if history.is_prefilled and history.messages[-1]["role"] == "assistant":
+            thoughts.pop()
+        message = completion.message or Message()
+        key, thought = history.with_reply(message)
+        turn = Turn.of(completion, parent.number if parent else None, response_id)
+        ids = [str(call.id) for call in message.tool_calls]
+        return NewTurn(turn, [*prompt, *completion.token_ids], key, [*thoughts, thought], ids)
+
+    def _after(self, prefix: list[int], place: int) -> list[int]:
+        chat_format, chat, context_length = self._format, self._chat, self._options.context_length
+        if self._is_prefill(place):
+            return prefix
+        if self._options.follows_template:
+            return by_the_template(chat_format, chat, prefix, place, context_length)
+        return [*prefix, *chat_format.ids_after_turn(prefix, chat, place, context_length)]
+
+    def _is_prefill(self, place: int) -> bool:
+        return self._history.is_prefilled and place == len(self._chat.messages) - 1
+
+    def _matches(self) -> Iterator[tuple[int, Candidate]]:
+        """The messages that are certain, from the last, each with its turn."""
+        history = self._history
+        for place in reversed(history.turns):
+            found = self._candidates(place)
+            if self._is_prefill(place):  # a turn that has ended can't be carried on
+                found = [each for each in found if each.finish_reason == "length"]
+            if len({each.token_ids for each in found}) == 1:
+                yield place, found[0]
+            elif found:
+                notices.warn(_AMBIGUOUS)
+            elif place == history.turns[-1] and not self._is_prefill(place):
+                notices.warn(_UNKNOWN)
+
+    def _candidates(self, place: int) -> list[Candidate]:
+        if self._session is None:
+            return []
+        found = [
+            each
+            for each in self._store.candidates(self._session, self._history.keys[place + 1])
+            if has_same_thoughts(self._history.thoughts, self._numbers(each.thoughts))
+            and self._renders_alike(each.arguments, place)
+        ]
+        if len(found) > 1:  # the ids of its calls, or NeMo-Gym's token ids, may tell which it is
+            ids = json.dumps(call_ids(self._chat.messages[place]))
+            found = [each for each in found if each.call_ids == ids] or found
+            if carried := self._options.given[place].get(RECORDED_IDS[1]):
+                found = [
+                    e for e in found if self._numbers(e.token_ids)[e.start :] == carried
+                ] or found
+        return found
+
+    def _renders_alike(self, arguments: int, place: int) -> bool:
+        """Other arguments are no edit if the template ignores them, or they only open a turn."""
+        if arguments in self._other_arguments:
+            return False
+        if (recorded := b"".join(self._store.pieces(arguments)).decode()) == self.arguments:
+            return True
+
+        def text_under(spelled: str) -> str:
+            closed = json.loads(spelled) | {"add_generation_prompt": False}
+            before = self._chat._replace(messages=self._chat.messages[:place], arguments=closed)
+            return self._format.template.render(before, new_from=place).plain
+
+        with suppress(PromptError):
+            if text_under(recorded) == text_under(self.arguments):
+                return True
+        self._other_arguments.add(arguments)
+        return False
