@@ -3,6 +3,7 @@ import json
 import pytest
 
 from endstop import Conversation, PromptError
+from tests.support.dialects import in_the_loss
 
 
 def test_sampled_ids_stay_and_inserted_ones_are_outside_the_loss(tiny):
@@ -46,3 +47,24 @@ def test_the_tool_loop_example(pinned_smol):
     )
     assert result["content"] in chat.messages[3]["content"]
     assert [logprob < 0 for logprob in chat.logprobs] == list(map(bool, chat.loss_mask))
+
+
+def test_forks_go_on_apart_and_count_what_they_share_once(tiny):
+    chat, samples = Conversation(tiny.checkpoint, [{"role": "user", "content": "q"}]), []
+
+    def take_a_turn(branch, said):
+        samples.extend(tiny.generate(branch.request(choice=[said], logprobs=0)))
+        branch.extend(samples[-1], {"role": "user", "content": "r"})
+
+    take_a_turn(chat, "a")
+    fork = chat.fork()
+    take_a_turn(fork, "b")
+    take_a_turn(chat, "c")
+    take_a_turn(fork.fork(), "d")
+    assert [each.messages[3]["content"] for each in (chat, fork)] == ["c", "b"]
+    assert [len(each.messages) for each in (chat, fork)] == [5, 5]
+    assert (sum(chat.loss_mask), len(chat.loss_mask)) == (4, len(chat.token_ids))
+    assert fork.trajectories == chat.trajectories
+    counted = in_the_loss(map(vars, chat.trajectories))
+    assert counted == sorted((tuple(c.prompt_token_ids), tuple(c.token_ids)) for c in samples)
+    assert [sum(each.loss_mask) for each in chat.trajectories] == [2, 6]

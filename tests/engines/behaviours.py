@@ -1,9 +1,11 @@
 """Checks that the tests make on every path, in this process or in an engine's own."""
 
+import json
 import shutil
 import tempfile
 import threading
 import time
+import urllib.request
 import warnings
 from dataclasses import replace
 
@@ -117,3 +119,44 @@ def check_cache_salt(llm, cached_tokens):
         assert (done.text, done.approximate) == ("salt", []), done
         hits.append(settled(cached_tokens) - before > 100)
     assert hits == [False, True, False, False, True], hits
+
+
+def check_pause_and_update(llm, probe_folder, push):
+    """`push(folder)` changes the weights as a trainer does by itself, or through `llm`."""
+    prompt = [*range(33, 120), *script("aa")]  # long enough for the prefix cache
+    with tempfile.TemporaryDirectory() as changed:
+        write_changed_weights(probe_folder, changed)
+        assert llm.generate(prompt, max_tokens=2)[0].text == "aa"
+        running = llm.stream(script("a" * PERIOD), max_tokens=900)
+        next(running)
+        llm.pause_generation()
+        waiting = llm.submit(prompt, max_tokens=2)
+        push(changed)
+        assert not waiting.done()
+        llm.resume_generation("step 7")
+    try:
+        spanning, [later] = list(running)[-1].completion, waiting.result()
+        old = spanning.text.count("a")
+        assert (spanning.text, spanning.finish_reason) == ("a" * old + "b" * (900 - old), "length")
+        assert spanning.weight_versions[-1] == {"version": "step 7", "start": old, "end": 900}
+        assert later.text == "bb", "the old prefix cache was used"
+        assert later.weight_versions == [{"version": "step 7", "start": 0, "end": 2}]
+        assert later.approximate == []
+    finally:
+        push(probe_folder)
+        llm.resume_generation("step 8")
+
+
+def pusher(engine, url):
+    """Loads a folder past Endstop, and neither clears the prefix cache nor sets a version."""
+
+    def push(folder):
+        route, body = "/update_weights_from_disk", {"model_path": str(folder), "flush_cache": False}
+        if engine == "vllm":
+            route = "/collective_rpc"
+            body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+        headers = {"Content-Type": "application/json", "Authorization": "Bearer sesame"}
+        request = urllib.request.Request(url + route, json.dumps(body).encode(), headers)
+        urllib.request.urlopen(request).close()
+
+    return push

@@ -25,8 +25,10 @@ from tests.engines.behaviours import (
     check_cache_salt,
     check_failed_update,
     check_pause,
+    check_pause_and_update,
     check_weight_updates,
     crowded_differences,
+    pusher,
     script,
     tokens_wasted_on_a_hidden_stop,
 )
@@ -251,6 +253,12 @@ def test_update_weights_from_a_folder(server, probe_folder):
     else:
         with pytest.raises(ValueError, match="refuses these weights"):
             server.llm.update_weights(probe_folder)
+
+
+def test_a_pause_and_a_declared_update(server, probe_folder):
+    if server.backend not in ("vllm", "sglang"):
+        pytest.skip("nothing can push weights to it")
+    check_pause_and_update(server.llm, probe_folder, pusher(server.backend, server.url))
 
 
 def test_a_paused_engine_is_waited_for(server):

@@ -253,14 +253,15 @@ def test_the_docs_curl_examples_work(server):
 
 
 def test_schemathesis_finds_no_server_error(probe_folder, tmp_path):
-    with served(probe_folder, "--max-model-len", 96) as server:
+    with served(probe_folder, "--max-model-len", 96, "--admin-key", "sesame") as server:
         command = [
             Path(sys.executable).with_name("schemathesis"),
             "run",
             f"{server.url}/openapi.json",
         ]
         options = "--checks not_a_server_error --max-examples 40 --seed 0 --phases fuzzing"
-        options += " --suppress-health-check all"
+        # After a pause, every other route would wait for as long as it is told to.
+        options += " --suppress-health-check all --exclude-path /pause --header x-api-key:sesame"
         done = subprocess.run(
             [*command, *options.split()], cwd=tmp_path, capture_output=True, text=True
         )

@@ -42,6 +42,7 @@ class FakeVllm:
         self.loads, self.key = [], None
         self.doomed = None  # a connection that had an unhandled error, which uvicorn then closes
         self.first_version, self.tells_boot = None, True
+        self.has_dev_routes, self.sessions = True, []
         self.is_routed = False  # it then lists itself as a router's one worker
         self.reset()
 
@@ -74,7 +75,7 @@ class FakeVllm:
         if request.transport is self.doomed:
             request.transport.close()
             raise web.HTTPServiceUnavailable
-        if self.is_old and "weight_" in request.path:
+        if not self.has_dev_routes or (self.is_old and "weight_" in request.path):
             raise web.HTTPNotFound
         if request.path in ("/pause", "/resume"):
             self.paused = request.query.get("mode", "abort") if request.path == "/pause" else None
@@ -98,6 +99,7 @@ class FakeVllm:
         if body["token_ids"] == [0]:  # the feature check
             return web.json_response({"choices": []})
         self.requests.append(body)
+        self.sessions.append(request.headers.get("X-Session-ID"))
         self.peers.add(request.transport.get_extra_info("peername"))
         self.running += 1
         self.most_running = max(self.most_running, self.running)

@@ -82,9 +82,16 @@ def call_ids(message: Neutral) -> list[str]:
     return [str(call["id"]) for call in message.get("tool_calls", ())]
 
 
-def has_same_thoughts(sent: Sequence[int], recorded: Sequence[int]) -> bool:
-    """Whether each reasoning that was sent is the recorded one. `sent` may go on past those."""
-    return all(own in (NO_THOUGHT, other) for own, other in zip(sent, recorded, strict=False))
+def contradicts(sent: Sequence[int], recorded: Sequence[int]) -> bool:
+    """Whether the thoughts that were sent rule a turn out. Its own is the last one recorded."""
+    *earlier, (own, its) = zip(sent, recorded, strict=False)
+    differs = any(a != b and NO_THOUGHT not in (a, b) for a, b in earlier)
+    return differs or own not in (NO_THOUGHT, its)
+
+
+def adds_to(sent: Sequence[int], recorded: Sequence[int]) -> bool:
+    """Whether a message now has reasoning that it lacked in the turn's prompt."""
+    return any(a != b == NO_THOUGHT for a, b in zip(sent, recorded, strict=False))
 
 
 def _tool(tool: Tool) -> Any:

@@ -18,7 +18,7 @@ from endstop.contract.completion import Completion
 from endstop.contract.errors import ContextLengthError, PromptError
 from endstop.contract.message import Message
 from endstop.sessions.chains import numbers_in
-from endstop.sessions.history import History, call_ids, has_same_thoughts
+from endstop.sessions.history import History, adds_to, call_ids, contradicts
 from endstop.sessions.store import Candidate, NewTurn, SessionStore
 from endstop.sessions.turns import Turn, goes_on_from
 
@@ -81,36 +81,37 @@ class NextPrompt:
         return self._history.is_prefilled and place == len(self._chat.messages) - 1
 
     def _matches(self) -> Iterator[tuple[int, Candidate]]:
-        """The messages that are certain, from the last, each with its turn."""
+        """The messages that are certainly one turn, with no edit up to them. The last is first."""
         history = self._history
         for place in reversed(history.turns):
             found = self._candidates(place)
-            if self._is_prefill(place):  # a turn that has ended can't be carried on
-                found = [each for each in found if each.finish_reason == "length"]
-            if len({each.token_ids for each in found}) == 1:
-                yield place, found[0]
-            elif found:
+            if len({each.token_ids for each in found}) > 1:
                 notices.warn(_AMBIGUOUS)
+            elif match := next((each for each in found if self._goes_on(each, place)), None):
+                yield place, match
             elif place == history.turns[-1] and not self._is_prefill(place):
                 notices.warn(_UNKNOWN)
 
     def _candidates(self, place: int) -> list[Candidate]:
+        """The turns that the message may be."""
         if self._session is None:
             return []
-        found = [
-            each
-            for each in self._store.candidates(self._session, self._history.keys[place + 1])
-            if has_same_thoughts(self._history.thoughts, self._numbers(each.thoughts))
-            and self._renders_alike(each.arguments, place)
-        ]
+        found = self._store.candidates(self._session, self._history.keys[place + 1])
         if len(found) > 1:  # the ids of its calls, or NeMo-Gym's token ids, may tell which it is
             ids = json.dumps(call_ids(self._chat.messages[place]))
             found = [each for each in found if each.call_ids == ids] or found
             if carried := self._options.given[place].get(RECORDED_IDS[1]):
-                found = [
-                    e for e in found if self._numbers(e.token_ids)[e.start :] == carried
-                ] or found
-        return found
+                same = (e for e in found if self._numbers(e.token_ids)[e.start :] == carried)
+                found = list(same) or found
+        sent = self._history.thoughts
+        return [each for each in found if not contradicts(sent, self._numbers(each.thoughts))]
+
+    def _goes_on(self, turn: Candidate, place: int) -> bool:
+        """Whether the turn's ids hold all that the request says up to it."""
+        if self._is_prefill(place) and turn.finish_reason != "length":
+            return False
+        has_news = adds_to(self._history.thoughts, self._numbers(turn.thoughts))
+        return not has_news and self._renders_alike(turn.arguments, place)
 
     def _renders_alike(self, arguments: int, place: int) -> bool:
         """Other arguments are no edit if the template ignores them, or they only open a turn."""
