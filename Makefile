@@ -37,6 +37,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.client
 	$(BIN)/python -m benchmarks.http_libraries
 	$(BIN)/python -m benchmarks.server
+	$(BIN)/python -m benchmarks.sessions
 	$(BIN)/python -m benchmarks.jobs
 	$(BIN)/python -m benchmarks.grammars
 	$(BIN)/python -m benchmarks.stalls

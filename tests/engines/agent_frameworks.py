@@ -77,10 +77,11 @@ async def inspect_ai(route, stream):
     task = Task(
         [Sample(QUESTION)], solver=[system_message(INSTRUCTIONS), use_tools(tool), generate()]
     )
+    limit = {"max_tokens": 4000}  # Anthropic's SDK refuses inspect's default without a stream
     with tempfile.TemporaryDirectory() as logs:
         model = inspects_model(route, streaming=stream)
-        [log] = await eval_async(task, model=model, log_dir=logs, ctl_server=False)
-        return log.error.traceback if log.error else log.samples[0].output.completion
+        [log] = await eval_async(task, model=model, log_dir=logs, ctl_server=False, **limit)
+        return log.error.message if log.error else log.samples[0].output.completion
 
 
 async def overflows(route):

@@ -30,10 +30,15 @@ def test_each_framework_finishes_a_tool_loop_as_one_trajectory(capsys):
         for session, answer in told["loops"].items():
             assert answer == "It is 21 degrees and 17 degrees.", session
             _, recorded = server.send(f"/sessions/{session}", headers={"x-api-key": "sesame"})
-            assert [len(each["turns"]) for each in recorded["trajectories"]] == [3], session
+            # inspect-ai first says hello, to find out whether it may ask for summaries.
+            expected = [1, 3] if session.startswith("inspect_ai-responses") else [3]
+            assert [len(each["turns"]) for each in recorded["trajectories"]] == expected, session
             routes = {line["route"] for line in log if line.get("session") == session}
             assert [session.split("-")[1] in each for each in routes] == [True], routes
-    assert speaker.streamed == [stream for _ in range(8) for stream in (False, True) for _ in "abc"]
+    streamed = [
+        s for s, text in zip(speaker.streamed, speaker.prompts, strict=True) if "Köln" in text
+    ]
+    assert streamed == [stream for _ in range(8) for stream in (False, True) for _ in range(3)]
     assert list(told["too_long"].values()) == [["ContextWindowExceededError", "model_length"]] * 3
 
 

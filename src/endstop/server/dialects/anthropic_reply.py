@@ -14,7 +14,6 @@ from endstop.server.render import Rendered
 from endstop.server.reply_format import Event, ReplyHead
 
 _TYPES = {"reasoning": "thinking", "text": "text"}
-_SIGNATURE = "endstop"  # clients send back only reasoning that has one. It is never checked.
 
 
 class MessagesReply(BlockFormat):
@@ -53,10 +52,12 @@ class MessagesReply(BlockFormat):
         yield self._event("delta", delta={"type": f"{_TYPES[kind]}_delta", _TYPES[kind]: text})
 
     def _closed(self, kind: Kind, text: str, last: ChoiceDelta | None) -> Iterator[Event]:
+        # It is never checked, but clients drop reasoning that has none, and find theirs by it.
+        signature = f"{self._head.reply_id}.{len(self._blocks)}"
         if kind == "reasoning":
-            yield self._event("delta", delta={"type": "signature_delta", "signature": _SIGNATURE})
+            yield self._event("delta", delta={"type": "signature_delta", "signature": signature})
         yield self._event("stop")
-        self._blocks.append(_block(kind, text, _SIGNATURE))
+        self._blocks.append(_block(kind, text, signature))
 
     def _called(self, call: ToolCall) -> Iterator[Event]:
         block = {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
