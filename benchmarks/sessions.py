@@ -21,7 +21,7 @@ from tests.support.families import TEMPLATES
 from tests.support.models import smol_folder
 from tests.support.served import served
 
-SESSIONS, TURNS, ROUNDS, TOKENS, CHATS = 1000, 20, 3, 16, 8
+SESSIONS, TURNS, ROUNDS, TOKENS, CHATS = 1000, 20, 2, 16, 8
 QUESTION = "Here is what the tool found, which is a few lines of text. " * 5
 
 

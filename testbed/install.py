@@ -15,7 +15,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 CACHE = Path(os.environ.get("ENDSTOP_ENGINE_CACHE", "~/.cache/endstop/engines")).expanduser()
-LLAMACPP_PACKAGE = "llama.cpp=9222=cpu*"
+CONDA_PACKAGES = {"llamacpp": "llama.cpp=9222=cpu*", "nginx": "nginx=1.31"}
 MEGATRON_VERSIONS = {"megatron": "0.21.0", "megatron-0.19": "0.19.2"}
 VLLM_SDISTS = {
     "vllm": ("vllm-0.35.0", "758a8282ddf63ef398bed8a94f4721f7030c97b87a9224ff3fae7039d83a538a"),
@@ -33,8 +33,8 @@ def install(engine: str) -> Path:
         return home
     print(f"Installing {engine} in {home}", file=sys.stderr, flush=True)
     shutil.rmtree(home, ignore_errors=True)
-    if engine == "llamacpp":
-        _install_llamacpp(home)
+    if engine in CONDA_PACKAGES:
+        _install_from_conda(home, CONDA_PACKAGES[engine])
     elif engine in MEGATRON_VERSIONS:
         _install_megatron(home, MEGATRON_VERSIONS[engine])
     elif engine.startswith("xgrammar-"):
@@ -50,8 +50,8 @@ def install(engine: str) -> Path:
 
 
 def _recipe(engine: str) -> bytes:
-    if engine == "llamacpp":
-        return LLAMACPP_PACKAGE.encode()
+    if engine in CONDA_PACKAGES:
+        return CONDA_PACKAGES[engine].encode()
     if engine.startswith("xgrammar-"):
         return engine.encode()
     if engine in MEGATRON_VERSIONS:
@@ -89,12 +89,12 @@ def _install_xgrammar(home: Path, version: str) -> None:
     subprocess.run([*pip, f"xgrammar=={version}"], check=True)
 
 
-def _install_llamacpp(home: Path) -> None:
+def _install_from_conda(home: Path, package: str) -> None:
     conda = shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda")
     if conda is None:
-        raise SystemExit("llama.cpp comes from conda-forge: install micromamba, mamba or conda.")
+        raise SystemExit(f"{package} comes from conda-forge: install micromamba, mamba or conda.")
     create = [conda, "create", "-q", "-y", "-p", str(home), "-c", "conda-forge"]
-    subprocess.run([*create, LLAMACPP_PACKAGE], check=True)
+    subprocess.run([*create, package], check=True)
 
 
 def _build_vllm_kernels(home: Path, release: str, sha256: str) -> None:

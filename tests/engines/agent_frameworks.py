@@ -21,6 +21,7 @@ os.environ |= {
 QUESTION, INSTRUCTIONS = "What is the weather in Paris and Köln?", "Be brief."
 GPT, CLAUDE = "gpt-5", "claude-sonnet-4-5"
 TOO_LONG = "Q" * 70_000
+LIMIT = {"max_tokens": 4000}  # Anthropic's SDK insists on a stream for the frameworks' defaults
 
 
 def get_weather(city: str) -> str:
@@ -51,7 +52,7 @@ async def pydantic_ai(route, stream):
     model = {"responses": f"openai:{GPT}", "chat": f"openai-chat:{GPT}"}.get(route)
     agent = Agent(model or f"anthropic:{CLAUDE}", instructions=INSTRUCTIONS, tools=[get_weather])
     if not stream:
-        return (await agent.run(QUESTION)).output
+        return (await agent.run(QUESTION, model_settings=LIMIT)).output
     async with agent.run_stream(QUESTION) as result:
         return await result.get_output()
 
@@ -77,10 +78,9 @@ async def inspect_ai(route, stream):
     task = Task(
         [Sample(QUESTION)], solver=[system_message(INSTRUCTIONS), use_tools(tool), generate()]
     )
-    limit = {"max_tokens": 4000}  # Anthropic's SDK refuses inspect's default without a stream
     with tempfile.TemporaryDirectory() as logs:
         model = inspects_model(route, streaming=stream)
-        [log] = await eval_async(task, model=model, log_dir=logs, ctl_server=False, **limit)
+        [log] = await eval_async(task, model=model, log_dir=logs, ctl_server=False, **LIMIT)
         return log.error.message if log.error else log.samples[0].output.completion
 
 

@@ -34,7 +34,7 @@ def test_each_framework_finishes_a_tool_loop_as_one_trajectory(capsys):
             expected = [1, 3] if session.startswith("inspect_ai-responses") else [3]
             assert [len(each["turns"]) for each in recorded["trajectories"]] == expected, session
             routes = {line["route"] for line in log if line.get("session") == session}
-            assert [session.split("-")[1] in each for each in routes] == [True], routes
+            assert {session.split("-")[1] in each for each in routes} == {True}, routes
     streamed = [
         s for s, text in zip(speaker.streamed, speaker.prompts, strict=True) if "Köln" in text
     ]

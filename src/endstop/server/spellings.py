@@ -55,7 +55,11 @@ _ONLY_AT: dict[str, tuple[tuple[Any, ...], str]] = {
         ("guided_whitespace_pattern structural_tag", ("",), "Give a grammar"),
         ("vllm_xargs kv_transfer_params ec_transfer_params", ({},), "Give it in extra"),
         ("return_token_offsets return_prompt_text", (False,), "Give return_token_ids"),
-        ("enable_response_messages", (False,), "Give return_token_ids"),
+        (
+            "enable_response_messages return_assistant_tokens_mask",
+            (False,),
+            "Give return_token_ids",
+        ),
     ]
     for name in names.split()
 }
