@@ -12,7 +12,8 @@ import pytest
 from pyarrow import parquet
 
 from endstop.server.app import Limits
-from endstop.sessions.store import SessionStore, StorageError
+from endstop.sessions.database import StorageError
+from endstop.sessions.store import SessionStore
 from tests.support.dialects import ROUTES, ask, body_of, events_in, messages_in, user
 from tests.support.fake_vllm import FakeVllm, serving
 from tests.support.served import served

@@ -45,11 +45,11 @@ class CompletionBuilder:
         """The sample, with what is recorded as its output so far."""
         return replace(self.sample, output_token_ids=tuple(self._columns.token_ids))
 
-    def label_the_rest(self, version: str) -> None:
-        """Give a weight version to each token so far that has none."""
+    def label_from(self, start: int, version: str) -> None:
+        """Give a weight version to each token from `start` on that has none."""
         columns = self._columns
         known = columns.weight_versions or [None] * len(columns.token_ids)
-        columns.weight_versions = [each or version for each in known]
+        columns.weight_versions = known[:start] + [each or version for each in known[start:]]
 
     def note_approximate(self, verdict: Verdict) -> None:
         if verdict.setting == "seed":

@@ -78,7 +78,7 @@ class Driver:
             if turn.expired():
                 await pause.wait()
                 if pause.version_before:
-                    builder.label_the_rest(pause.version_before)
+                    builder.label_from(before, pause.version_before)
             elif not builder.sample.outlives_aborts:
                 return
             elif len(builder.matcher.token_ids) > before:

@@ -21,7 +21,8 @@ from endstop.contract import layers
 from endstop.contract.errors import SettingError
 from endstop.contract.params import SamplingParams
 from endstop.files.descriptors import raise_open_file_limit
-from endstop.sessions.store import MAX_MEMORY_BYTES, SessionStore
+from endstop.sessions.database import MAX_MEMORY_BYTES
+from endstop.sessions.store import SessionStore
 
 # The embedded engine gives up the GIL at each of a step's thousand torch calls. Beside a busy
 # thread it waits this long each time, which at Python's default of 5 ms would stop every stream.

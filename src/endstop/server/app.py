@@ -16,6 +16,7 @@ from starlette.responses import Response
 from endstop.async_llm import AsyncLLM
 from endstop.backends.protocol import Operable
 from endstop.contract.errors import EndstopError
+from endstop.contract.names import quote
 from endstop.server.accounting import ID_HEADERS, Accounting
 from endstop.server.auth_and_limits import AuthAndLimits
 from endstop.server.chat_routes import ChatRoutes
@@ -110,8 +111,18 @@ async def _on_error(request: Request, error: Exception) -> Response:
         first = error.errors()[0]
         error = HttpError(400, problem_in(first, first["loc"][1:]))
     elif isinstance(error, HTTPException):
-        return ErrorResponse(HttpError(error.status_code, error.detail), dict(error.headers or {}))
+        told = _no_route(request.scope["path"]) if error.status_code == 404 else error.detail
+        return ErrorResponse(HttpError(error.status_code, told), dict(error.headers or {}))
     return ErrorResponse(error)
+
+
+def _no_route(path: str) -> str:
+    hint = "/docs lists the routes."
+    if path in ("/pause", "/resume", "/update_weights"):
+        hint = "Start the server with --admin-key."
+    elif path.endswith(("/v1/v1/messages", "/responses", "/chat/completions")):
+        hint = "A base URL ends in /v1 for OpenAI's clients, and before it for Anthropic's."
+    return f"Not Found: {quote(path)}. {hint}"
 
 
 async def _check_ready(llm: AsyncLLM) -> None:

@@ -9,7 +9,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from endstop.contract import errors
-from endstop.sessions.store import NoSessionError, SessionsFullError, StorageError
+from endstop.sessions.database import SessionsFullError, StorageError
+from endstop.sessions.store import NoSessionError
 
 _log = logging.getLogger("endstop")
 _TYPES = {
