@@ -68,3 +68,13 @@ def test_forks_go_on_apart_and_count_what_they_share_once(tiny):
     counted = in_the_loss(map(vars, chat.trajectories))
     assert counted == sorted((tuple(c.prompt_token_ids), tuple(c.token_ids)) for c in samples)
     assert [sum(each.loss_mask) for each in chat.trajectories] == [2, 6]
+
+
+def test_one_sample_counts_once_however_many_forks_answer_it(tiny):
+    chat = Conversation(tiny.checkpoint, [{"role": "user", "content": "q"}])
+    [first], [equal] = (tiny.generate(chat.request(greedy=True, max_tokens=2)) for _ in range(2))
+    for done, answer in ((first, "a"), (first, "b"), (equal, "c")):
+        (fork := chat.fork()).extend(done, {"role": "user", "content": answer})
+        fork.extend(tiny.generate(fork.request(max_tokens=1))[0])
+    in_loss = [[turn["in_loss"] for turn in each.turns] for each in chat.trajectories]
+    assert in_loss == [[False, True], [True, True], [True, True]]

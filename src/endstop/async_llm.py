@@ -78,6 +78,7 @@ class AsyncLLM:
         self._layers.append(self.params)
         self._strict, self._closed, self._is_inherited = strict, False, False
         self._arrivals = self._updates = 0
+        self.last_version: str | None = None  # of the last update that it made or was told of
         self._open: Callable[[], Backend]  # called again in a forked child
         if isinstance(backend, str):
             urls = url if isinstance(url, str | None) else ",".join(url)
@@ -202,7 +203,7 @@ class AsyncLLM:
             if isinstance(given, Path) and not os.path.exists(given):
                 error.add_note(f"There is no folder {given} on this machine. Check the path.")
             raise
-        self._updates += 1
+        self._updates, self.last_version = self._updates + 1, version
         return version
 
     @property
@@ -233,7 +234,10 @@ class AsyncLLM:
                 raise SettingError(f"version cannot be {str(version)!r}. Give the trainer's step.")
             backend = operable(self.backend)
             await pause.begin()
-            await backend.declare_update(str(version))
+            await backend.declare_update(label := str(version))
+            # So that a later update's default version is not this one again.
+            self._updates = max(self._updates + 1, int(label) if label.isdecimal() else 0)
+            self.last_version = label
         pause.end()
 
     async def abort(self) -> None:

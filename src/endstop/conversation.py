@@ -1,10 +1,12 @@
 """`Conversation`: a multi-turn rollout as exact sequences of token ids."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from copy import copy, deepcopy
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+from endstop.chat.bridge import MovedMessageError
 from endstop.chat.messages import as_mapping
 from endstop.checkpoint import Checkpoint
 from endstop.contract.completion import Completion
@@ -59,7 +61,8 @@ class Conversation:
             "escape_control_tokens": escape_control_tokens,
         }
         self._earlier: list[TokenSequence] = []
-        self._tree = TurnTree()  # which forks share
+        self._tree = TurnTree()  # forks share this and the next
+        self._turn_numbers: dict[tuple[Any, ...], int] = {}  # by sample
         self._last: tuple[int | None, list[int]] = None, []  # this one's last turn, and its ids
         first = Request(prompt, **self._template)
         self._template["escape_control_tokens"] = first.escape_control_tokens
@@ -109,14 +112,14 @@ class Conversation:
         inserted = encode(then) if isinstance(then, str) else []
         sampled, anew = [*self.token_ids, *completion.token_ids], None
         if given:
-            inserted = chat_format.bridge(sampled, messages, given, **self._template)
+            with suppress(*(MovedMessageError,) if self._follows_template else ()):
+                inserted = chat_format.bridge(sampled, messages, given, **self._template)
         if given and self._follows_template:
             anew = chat_format.render([*messages, *given], **self._template)
             is_same = len(set(map(self._checkpoint.bytes_of, (anew, sampled + inserted)))) == 1
             anew, inserted = (None, inserted) if is_same else (anew, [])
 
-        parent = self._last[0] if goes_on_from(self.token_ids, self._last[1]) else None
-        self._last = self._tree.add(Turn.of(completion, parent), sampled), sampled
+        self._add_to_tree(completion, sampled)
         self.messages = [*messages, *(dict(as_mapping(each) or {}) for each in given)]
         self.token_ids = sampled + inserted
         self.loss_mask += completion.loss_mask + [0] * len(inserted)
@@ -127,6 +130,15 @@ class Conversation:
         if anew:
             self._earlier = self.sequences
             self._begin(anew)
+
+    def _add_to_tree(self, completion: Completion, sampled: list[int]) -> None:
+        """Forks may answer one sample in several ways. Its time tells it from an equal one."""
+        arrived = completion.timing.arrived if hasattr(completion, "timing") else None
+        sample = hash(tuple(sampled)), completion.index, completion.seed, arrived
+        if sample not in self._turn_numbers:
+            parent = self._last[0] if goes_on_from(self.token_ids, self._last[1]) else None
+            self._turn_numbers[sample] = self._tree.add(Turn.of(completion, parent), sampled)
+        self._last = self._turn_numbers[sample], sampled
 
     def _begin(self, token_ids: list[int]) -> None:
         self.token_ids, self.prompt_length = token_ids, len(token_ids)

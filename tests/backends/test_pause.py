@@ -106,6 +106,34 @@ def test_a_replica_that_restarts_stays_out_until_the_next_update(probe_checkpoin
             steps(1)
 
 
+def test_versions_around_a_pause_on_an_engine_that_was_found_updated(probe_checkpoint):
+    (fake := vllm("0.35.0")).first_version = "step-100"
+    with serving(fake), LLM(probe_checkpoint, "vllm", fake.url) as llm:
+        next(running := llm.stream(script("ab"), max_tokens=200))
+        llm.pause_generation()
+        llm.resume_generation()
+        whole = {"version": "step-100", "start": 0, "end": 200}
+        assert list(running)[-1].completion.weight_versions == [whole]
+        llm.resume_generation("101")
+        assert llm.update_weights("w3") == "102"
+
+
+def test_a_frozen_replica_neither_holds_up_a_declaration_nor_takes_it(probe_checkpoint):
+    with (
+        serving(first := vllm("0.35.0")),
+        serving(second := vllm("0.35.0")),
+        LLM(probe_checkpoint, "vllm", [first.url, second.url], health_timeout=3600) as llm,
+    ):
+        second.freeze()
+        llm.backend._replicas[1].leave_out("it is frozen")
+        first.step = 1
+        llm.resume_generation("1")
+        second.thaw()
+        for number in range(20):
+            [done] = llm.generate(script(f"{number}"), max_tokens=5, logprobs=0)
+            assert steps_by_version(done) == {"1": {1}}
+
+
 def test_a_declaration_that_fails_leaves_the_pause_on(probe_checkpoint):
     with serving(fake := vllm("0.35.0")), LLM(probe_checkpoint, "vllm", fake.url) as llm:
         with pytest.raises(SettingError, match="trainer's step"):

@@ -9,7 +9,7 @@ import pytest
 from pydantic import TypeAdapter
 
 from endstop import ChatWarning, Conversation, Request
-from endstop.chat.recorded import render_history
+from endstop.chat.recorded import PromptOptions, render_history
 from endstop.chat.reply import ReplyState, ReplyStream
 from endstop.diagnose.round_trip import round_trip
 from endstop.grammar.compiled import Compiler
@@ -160,7 +160,9 @@ def history_prompt(name, messages, tools=TOOLS, **options):
     options = {"required_prefix": None, "follows_template": False, "stops": ()} | options
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always", ChatWarning)
-        token_ids = render_history(chat_format, chat, messages, context_length=None, **options)
+        token_ids = render_history(
+            chat_format, chat, PromptOptions(messages, context_length=None, **options)
+        )
     return token_ids, any("rendered anew" in str(each.message) for each in seen)
 
 

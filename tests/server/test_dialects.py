@@ -194,7 +194,11 @@ def test_reasoning_is_counted_bounded_and_turned_off():
         assert ask(client, "messages", HI, thinking=hidden) == turn("JK")
         ask(client, "messages", HI, thinking={"type": "disabled"})
         ask(client, "responses", HI, reasoning={"effort": "none"})
-    assert [each.endswith("</think>\n\n") for each in speaker.prompts[-3:]] == [False, True, True]
+        ask(client, "chat", HI, reasoning_effort="none")
+        ask(
+            client, "chat", HI, reasoning_effort="none", chat_template_kwargs={"enable_thinking": 1}
+        )
+    assert [each.endswith("</think>\n\n") for each in speaker.prompts[-5:]] == [0, 1, 1, 1, 0]
 
 
 @pytest.mark.parametrize("name", MAIN)

@@ -20,6 +20,7 @@ from endstop.server.render import Policy, Renderer
 from testbed.launch import free_port, running
 from tests.support.dialects import ROUTES, ask, body_of, user
 from tests.support.fake_vllm import FakeVllm, serving, step_of
+from tests.support.served import served
 from tests.support.speaker import Speaker, client_of, eventually, turn
 
 pytestmark = pytest.mark.filterwarnings("ignore::endstop.ChatWarning")
@@ -57,7 +58,7 @@ def test_agents_wait_for_an_update_and_never_see_an_abort(probe_checkpoint, how)
             else:
                 assert client.post("/pause").json() == {"paused": True}
                 eventually(lambda: not fake.running)
-                assert client.get("/ready").json() == {"status": "ready", "paused": True}
+                assert client.get("/ready").json()["paused"]
                 if how == "by the server":
                     update = client.post("/update_weights", json={"weight_dir": "w3", "version": 3})
                     assert update.json() == {"paused": True, "version": "3"}
@@ -136,9 +137,18 @@ def test_the_embedded_engines_readiness_times_and_bad_updates(probe_checkpoint, 
         sums = dict(re.findall(r"endstop_(\w+)_sum (\S+)", client.get("/metrics").text))
         assert float(sums["time_to_first_token_seconds"]) > float(sums["queue_seconds"]) >= 0.2
         assert float(sums["generation_tokens_per_second"]) > 0
-        assert client.get("/ready").status_code == 200
+        assert client.get("/ready").json() == {"status": "ready", "paused": False, "version": "9"}
         llm.backend.thread.close()
         assert (client.get("/ready").status_code, client.get("/health").status_code) == (503, 200)
+
+
+def test_a_paused_server_does_not_wait_to_stop(probe_folder):
+    with served(probe_folder, "--admin-key=sesame") as server, ThreadPoolExecutor() as pool:
+        server.send("/pause", {}, {"x-api-key": "sesame"})
+        waiting = pool.submit(server.send, "/sessions/s/v1/responses", {"input": "Hi"})
+        eventually(lambda: "endstop_samples_in_flight 1.0" in server.send("/metrics")[1])
+        server.process.terminate()
+        assert (waiting.result(30)[0], server.process.wait(30)) == (503, 0)
 
 
 def test_request_ids_and_an_access_log_without_prompts_or_keys(capsys):
@@ -210,6 +220,7 @@ def test_tls_and_cors(probe_folder, tmp_path):
         (["--admin-key", "a", "--api-key", "a"], "Give another"),
         (["--ssl-keyfile", "a"], "Give both"),
         (["--ssl-certfile", "none.pem"], "Cannot read none.pem"),
+        (["--sessions", "no/such.db"], "Check the path"),
         (["--render-only", "--sessions", "a"], "generates nothing"),
     ],
 )

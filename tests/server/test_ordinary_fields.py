@@ -51,6 +51,9 @@ EVERYWHERE = {
     "vllm_xargs": {},
     "guided_decoding_backend": "xgrammar",
     "stream_options": {"include_obfuscation": False},
+    "logprobs": False,
+    "echo": False,
+    "unheard_of": None,
     "prompt_cache_options": {"mode": "implicit"},
 }
 HARMLESS = {
@@ -78,7 +81,7 @@ HARMLESS = {
         "max_tool_calls": 3,
         "text": {"verbosity": "low", "format": {"type": "text"}},
         "truncation": "auto",
-        "reasoning": {"summary": "auto", "mode": "standard", "context": "auto"},
+        "reasoning": {"summary": "auto", "mode": "standard", "context": "auto", "new": None},
         "context_management": [],
         "image": {"context_compression": "auto"},
         "access_programs": {},

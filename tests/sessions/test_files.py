@@ -140,7 +140,7 @@ def test_export_from_a_file_and_from_a_server(endstop, tmp_path):
             first, second = client.get("/sessions/a").json()["trajectories"]
         rows = endstop("export", path).records
         assert endstop("export", server.url, "--admin-key", "sesame").records == rows
-        assert "admin key" in endstop("export", server.url).err
+        assert "--admin-key" in endstop("export", server.url).err
     head = {"format_version": 1, "session_id": "a", "reward": 1.0}
     assert rows[:2] == [head | {"trajectory": 0} | first, head | {"trajectory": 1} | second]
     assert (rows[2]["session_id"], rows[2]["reward"]) == ("é ?#%", None)
@@ -161,6 +161,8 @@ def test_export_from_a_file_and_from_a_server(endstop, tmp_path):
         ([path, "-o", output, "--overwrite", "--session", "b"], "no session 'b'"),
         ([tmp_path / "none.db"], "no file"),
         ([output], "not a database"),
+        ([path, "-o", tmp_path / "a.jsonl.gz"], "does not write .gz"),
+        ([path, "-o", tmp_path / "no/a.jsonl"], "no folder"),
     ]:
         done = endstop("export", *arguments)
         assert (done.status, cause in done.err) == (2, True), done.err

@@ -10,7 +10,7 @@ import pytest
 from endstop.server import session_calls
 from endstop.server.app import Limits
 from endstop.sessions.store import SessionStore
-from tests.support.dialects import ROUTES, ask, body_of, in_the_loss, messages_in, user
+from tests.support.dialects import ROUTES, ask, body_of, events_in, in_the_loss, messages_in, user
 from tests.support.families import MAIN, MODELS, TOOLS, by_the_template, call
 from tests.support.speaker import Speaker, client_of, eventually, on_a_port, turn
 
@@ -279,12 +279,16 @@ def test_a_session_that_is_deleted_under_a_call_does_not_come_back():
     speaker.held = True
     with on_a_port(speaker) as server, httpx.Client(base_url=server.url) as client:
         with ThreadPoolExecutor() as pool:
-            running = pool.submit(client.post, CHAT, json={"messages": HI})
+            asked = {"json": {"messages": HI}, "headers": {"Idempotency-Key": "a"}}
+            running = pool.submit(client.post, CHAT, **asked)
             eventually(lambda: speaker.running)
             assert client.delete("/sessions/s").status_code == 200
+            assert client.get("/sessions").json()["sessions"] == []
+            again = pool.submit(client.post, CHAT, **asked)
+            eventually(lambda: speaker.running == 2)
             speaker.held = False
         assert "was deleted" in running.result().json()["error"]["message"]
-        assert client.get("/sessions").json()["sessions"] == []
+        assert (again.result().status_code, shape(client)) == (200, [[True]])
 
 
 def test_previous_response_id_goes_on_after_a_restart(tmp_path):
@@ -394,3 +398,119 @@ def test_storage_grows_with_the_new_tokens(habit, tmp_path):
 
     empty = size_after(0)
     assert size_after(90) - empty < 3.6 * (size_after(30) - empty)
+
+
+@pytest.mark.parametrize("name", MAIN)
+def test_a_later_system_message_reaches_the_model(name):
+    speaker = saying(turn("One"), family=name)
+    later = [{"role": "system", "content": "A new rule"}, user("More")]
+    with client_of(speaker) as client:
+        for session, fields in (("s", {}), (None, {"logprobs": True})):  # the second as NeMo-Gym
+            body = {"messages": HI, "chat_template_kwargs": MODELS[name].arguments} | fields
+            route = CHAT if session else ROUTES["chat"]
+            said = client.post(route, json=body).json()["choices"][0]["message"]
+            client.post(route, json=body | {"messages": [*HI, said, *later]})
+            assert speaker.prompts[-1].count("A new rule") == 1
+        is_moved = name in ("deepseekv3", "deepseekv3_v5")
+        assert shape(client) == ([[True], [True]] if is_moved else [[True, True]])
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"truncate_prompt_tokens": 9},
+        {"required_prefix_token_ids": [81, 81]},
+        {"add_generation_prompt": False},
+    ],
+)
+def test_nothing_goes_on_from_a_prompt_that_was_not_its_history(fields):
+    speaker, messages = saying("One<|im_end|>", family="qwen2_5"), [*HI, turn("So"), user("On")]
+    with client_of(speaker) as client:
+        messages += [ask(client, "chat", messages, **fields), user("More")]
+        ask(client, "chat", messages)
+        assert shape(client) == [[True], [True]]
+    assert speaker.prompts[-1] == by_the_template("qwen2_5", messages, None)
+
+
+def test_a_required_prefix_that_is_the_sampled_one_keeps_the_trajectory():
+    speaker, messages = saying(turn("One")), [user("Hi")]
+    with client_of(speaker) as client:
+        for is_required in (False, True, False):
+            prefix = sum(speaker.said[-1], ()) if is_required else None
+            messages += [
+                ask(client, "chat", messages, required_prefix_token_ids=prefix),
+                user("On"),
+            ]
+        assert shape(client) == [[True] * 3]
+
+
+@pytest.mark.parametrize("sent", ["QW", "QW\n", "QW\n\n"])
+def test_a_continued_message_is_continued_as_it_was_sent(sent):
+    speaker = saying("QW\nXY<|im_end|>", family="qwen2_5")
+    with client_of(speaker) as client:
+        assert ask(client, "chat", HI, max_tokens=3)["content"] == "QW\n"
+        ask(client, "messages", [*HI, turn(sent)])
+        assert shape(client) == ([[True, True]] if sent == "QW\n" else [[True], [True]])
+    assert speaker.prompts[-1].endswith(f"assistant\n{sent}")
+
+
+@pytest.mark.parametrize("put_back", ["", "</code>"])
+def test_a_stop_string_may_be_put_back(put_back):
+    with client_of(saying(turn("<code>1\n</code> and on"))) as client:
+        messages = [user("Hi")]
+        for _ in range(3):
+            said = ask(client, "chat", messages, stop="</code>")
+            messages += [turn(said["content"] + put_back), user("1")]
+        assert shape(client) == [[True] * 3]
+
+
+def test_the_items_of_one_response_are_one_turn_in_any_order():
+    def after(said, family, arrange):
+        with client_of(saying(said, family=family)) as client:
+            body, route = body_of("responses", HI, TOOLS, stream=True), "/sessions/s/v1/responses"
+            output = events_in(client.post(route, json=body).text)[-1]["response"]["output"]
+            client.post(route, json=body | {"input": [*HI, *arrange(output)]})
+            return [each["type"] for each in output], shape(client)
+
+    def each_with_its_result(calls):
+        result = {"type": "function_call_output", "output": "1"}
+        return [item for c in calls for item in (c, result | {"call_id": c["call_id"]})]
+
+    two_calls = turn("", "", [call({"count": 1}), call({"count": 2})])
+    assert after(two_calls, "qwen3", each_with_its_result) == (
+        ["function_call"] * 2,
+        [[True, True]],
+    )
+    channels = [
+        f"<|channel|>{each}<|message|>Some text" for each in ("commentary", "analysis", "final")
+    ]
+    said = "<|end|><|start|>assistant".join(channels) + "<|return|>"
+    kinds = ["message", "reasoning", "message"]
+    assert after(said, "gptoss", lambda output: [*output, user("On")]) == (kinds, [[True, True]])
+
+
+def test_an_argument_that_changes_with_each_turn_costs_no_more_renders(monkeypatch):
+    speaker, messages, counts = saying(turn("One"), family="llama3_1"), [user("Hi")], []
+    template, calls = speaker.checkpoint.chat_format.template, []
+    monkeypatch.setattr(
+        template, "render", lambda *a, own=template.render, **k: calls.append(1) or own(*a, **k)
+    )
+    with client_of(speaker) as client:
+        for number in range(12):
+            calls.clear()
+            said = ask(client, "chat", messages, chat_template_kwargs={"date_string": f"{number}"})
+            messages += [said, user("On")]
+            counts.append(len(calls))
+    assert counts[-1] == counts[4]
+
+
+def test_the_retry_of_a_failed_call_does_not_get_an_older_reply():
+    speaker = saying(turn("First"), [], turn("Second"))
+    with client_of(speaker) as client:
+        ask(client, "chat", HI)
+        assert client.post(CHAT, json=body_of("chat", HI)).status_code == 502
+        for _ in range(2):
+            assert ask(client, "chat", HI, headers={"x-stainless-retry-count": "1"}) == turn(
+                "Second"
+            )
+        assert shape(client) == [[True], [True]]

@@ -74,9 +74,10 @@ class Expected:
     _warned_of: set[str] = field(default_factory=set)
 
     @property
-    def has_only_first_weights(self) -> bool:
-        """Whether no engine has been seen with others."""
-        return not (self.update or self.others_version or self.first_versions - {FIRST_VERSION})
+    def sole_version(self) -> str | None:
+        """The one that engines have reported, if none has ever been seen with another."""
+        seen = {*self.first_versions, self.others_version} - {None}
+        return seen.pop() if len(seen) == 1 and not self.update else None
 
     def check_model(self, engine: str, served: ServedModel | None) -> None:
         """A lone server may be restarted on another checkpoint, unless we manage its weights."""

@@ -30,6 +30,10 @@ _REPLY = {"role": "assistant", "content": "Hello"}
 _JSON_TO_ITS_END = re.compile(r"[^<\[]*[\]}]")  # from inside a call's last string
 
 
+class MovedMessageError(PromptError):
+    """The template would put a new message before a sampled turn."""
+
+
 class Sequel(NamedTuple):
     """What a template writes after the last thing that the assistant said."""
 
@@ -140,6 +144,7 @@ class Bridge:
         whole = self._template.render(chat, new_from)
         if whole.text.count(mark) != 1:
             raise PromptError("The chat template drops or repeats assistant turns. Use another.")
+        self._check_order(chat, turn, mark)
         self._template.warn_of_losses(chat, whole, new_from)
         text, calls, said_last = whole.text.partition(mark)[2], self._family.calls, ""
         if "tool_calls" in stand_in:
@@ -159,6 +164,20 @@ class Bridge:
         if not said_last and self._first_token(text[layout.end() :]) is None:
             return Sequel("", "", whole._replace(text=text))
         return Sequel(said_last, layout[0], whole._replace(text=text[layout.end() :]))
+
+    def _check_order(self, chat: Chat, turn: int, mark: str) -> None:
+        """DeepSeek's templates gather every system message at the start."""
+        tag, later = f"s{uuid.uuid4().hex}", chat.messages[turn + 1 :]
+        tagged = [
+            m | {"content": tag} if m["role"] in ("system", "developer") else m for m in later
+        ]
+        if tagged != later:
+            chat = chat._replace(messages=[*chat.messages[: turn + 1], *tagged])
+            if tag in self._template.render(chat, len(chat.messages)).text.partition(mark)[0]:
+                raise MovedMessageError(
+                    "This chat template moves a later system message to the start, so that cannot "
+                    "follow a turn's sampled ids. Send it as a user's message."
+                )
 
     @cached_property
     def _has_closer(self) -> bool:

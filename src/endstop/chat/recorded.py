@@ -1,9 +1,11 @@
 """Histories whose assistant messages carry their token ids, as NeMo-Gym's do."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from endstop.chat import notices
+from endstop.chat.bridge import MovedMessageError
 from endstop.chat.edits import EditCheck
 from endstop.chat.format import ChatFormat
 from endstop.chat.messages import RECORDED_IDS
@@ -40,7 +42,8 @@ def render_history(chat_format: ChatFormat, chat: Chat, options: PromptOptions) 
             chat_format.checkpoint.text_of(prefix), turn
         )
     ):
-        return [*prefix, *chat_format.ids_after_turn(prefix, chat, turn, context_length)]
+        with suppress(*() if required_prefix else (MovedMessageError,)):
+            return [*prefix, *chat_format.ids_after_turn(prefix, chat, turn, context_length)]
     prompt = by_the_template(chat_format, chat, prefix, turn, context_length)
     if not follows_template and prompt[: len(prefix)] != prefix:
         notices.warn(

@@ -13,12 +13,19 @@ import typer
 from endstop.backends.outside.http_client import HttpClient
 from endstop.backends.outside.http_options import HttpOptions
 from endstop.cli import terminal
-from endstop.contract.errors import SettingError
+from endstop.contract.errors import EngineError, SettingError
 from endstop.contract.names import quote
 from endstop.files.atomic import replacing
 from endstop.sessions.store import NoSessionError, SessionStore
 
 _SESSIONS_A_PAGE = 1000
+_OTHER_FORMATS = (".csv", ".tsv", ".gz", ".zst", ".arrow")
+_ADVICE = {  # by the server's status
+    None: "cannot be reached. Check the URL; for a private certificate, set SSL_CERT_FILE",
+    401: "needs a key. Give --admin-key",
+    403: "needs its admin key. Give --admin-key",
+    404: "has no sessions there. Give the URL with no path, and pick one with --session",
+}
 
 
 class _Source(NamedTuple):
@@ -54,11 +61,8 @@ def export(
     """Write recorded sessions with one row for each trajectory."""
     from endstop.sessions.export import Row, rows_of, write_json_lines, write_parquet
 
-    if output and output.exists():
-        if any(Path(each).exists() and output.samefile(each) for each in sources):
-            raise SettingError(f"{output} holds the sessions themselves. Give another output.")
-        if not overwrite:
-            raise SettingError(f"{output} exists. Give another file, or --overwrite.")
+    if output:
+        _check_output(output, sources, overwrite)
     wanted, written, row_count = set(session or ()), set[str](), 0
 
     def rows(opened: list[_Source]) -> Iterator[Row]:
@@ -86,6 +90,18 @@ def export(
     terminal.report(f"Wrote {trajectories} of {terminal.count(len(written), 'session')}.")
 
 
+def _check_output(output: Path, sources: list[str], overwrite: bool) -> None:
+    if output.suffix.lower() in _OTHER_FORMATS:
+        raise SettingError(f"export does not write {output.suffix}. Give .jsonl or .parquet.")
+    if not output.parent.is_dir():
+        raise SettingError(f"There is no folder {output.parent}. Make it first.")
+    if output.exists():
+        if any(Path(each).exists() and output.samefile(each) for each in sources):
+            raise SettingError(f"{output} holds the sessions themselves. Give another output.")
+        if not overwrite:
+            raise SettingError(f"{output} exists. Give another file, or --overwrite.")
+
+
 def _open(source: str, key: str | None, stack: ExitStack) -> _Source:
     if not source.lower().startswith(("http://", "https://")):
         if not Path(source).is_file():
@@ -98,7 +114,12 @@ def _open(source: str, key: str | None, stack: ExitStack) -> _Source:
 
     def summaries(after: str, limit: int) -> list[dict[str, Any]]:
         route = f"/sessions?limit={limit}&after={in_a_url(after, safe='')}"
-        return list(run(http.json(route))["sessions"])
+        try:
+            return list(run(http.json(route))["sessions"])
+        except EngineError as error:  # whose own advice is about a backend's options
+            if error.status not in _ADVICE:
+                raise
+            raise SettingError(f"{http.description} {_ADVICE[error.status]}.") from None
 
     def read(session_id: str) -> dict[str, Any]:
         if (recorded := run(http.optional(f"/sessions/{in_a_url(session_id, safe='')}"))) is None:

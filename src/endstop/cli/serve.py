@@ -134,15 +134,19 @@ def serve(
         escape_control_tokens=escape_control_tokens,
     )
     name = served_model_name or checkpoint.model
-    path = sessions and sessions.expanduser()
-    store = SessionStore(path, checkpoint.token_bytes, max_session_bytes) if llm else None
 
     async def run() -> None:
-        async with llm or contextlib.nullcontext():
+        async with contextlib.AsyncExitStack() as stack:
+            store, path = None, sessions and sessions.expanduser()
+            if llm:
+                await stack.enter_async_context(llm)
+                store = SessionStore(path, checkpoint.token_bytes, max_session_bytes)
+                stack.callback(store.close)
             limit = arguments["max_model_len"]
             context = llm.backend.context_length if llm else checkpoint.usable_context(limit)
             app = create_app(Renderer(checkpoint, context, policy), llm, name, limits, store)
             server = HttpServer(app, receive_seconds, drain_seconds, tls)
+            server.is_paused = lambda: bool(llm and llm.is_paused)
             listener.listen(server.config.backlog)
             address = f"{'https' if tls else 'http'}://{host}:{listener.getsockname()[1]}"
             terminal.report(f"Serving {name} at {address}")
@@ -159,8 +163,6 @@ def serve(
         from asyncio import new_event_loop  # type: ignore[assignment]
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         runner.run(run())
-    if store:
-        store.close()
 
 
 def _check_keys(api_key: str | None, admin_key: str | None) -> None:
@@ -181,7 +183,8 @@ def _tls_context(certificate: Path | None, key: Path | None) -> ssl.SSLContext |
         context.load_cert_chain(certificate, key, password="")  # or OpenSSL would prompt for one
     except OSError as error:
         raise SettingError(
-            f"Cannot read {certificate} with an unencrypted key: {error}. Give PEM files."
+            f"Cannot read {certificate} with an unencrypted key: {error}. Give PEM files, "
+            "and --ssl-keyfile if the key is apart."
         ) from None
     return context
 

@@ -69,7 +69,7 @@ def create_app(
     TokenRoutes(renderer, served, generator).add_to(app.router)
     if sessions:
         chats.add_to(app.router, SESSION, dependencies=[Depends(check_session_id)])
-        SessionRoutes(sessions.store).add_to(app.router)
+        SessionRoutes(sessions).add_to(app.router)
     if llm and limits.admin_key:
         WeightRoutes(llm).add_to(app.router)
 
@@ -81,7 +81,8 @@ def create_app(
     async def ready() -> Response:
         if llm:
             await _check_ready(llm)
-        return json_response(encoded({"status": "ready", "paused": bool(llm and llm.is_paused)}))
+        state = {"paused": llm.is_paused, "version": llm.last_version} if llm else {}
+        return json_response(encoded({"status": "ready", **state}))
 
     @app.get("/metrics")
     async def prometheus() -> Response:
@@ -120,8 +121,11 @@ def _no_route(path: str) -> str:
     hint = "/docs lists the routes."
     if path in ("/pause", "/resume", "/update_weights"):
         hint = "Start the server with --admin-key."
-    elif path.endswith(("/v1/v1/messages", "/responses", "/chat/completions")):
-        hint = "A base URL ends in /v1 for OpenAI's clients, and before it for Anthropic's."
+    elif path.endswith(("/messages", "/responses", "/chat/completions")):
+        hint = (
+            "A base URL is /v1 or /sessions/ID/v1 for OpenAI's clients, and lacks the /v1 for "
+            "Anthropic's. An ID has no slash."
+        )
     return f"Not Found: {quote(path)}. {hint}"
 
 

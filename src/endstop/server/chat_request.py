@@ -40,6 +40,10 @@ class ChatRequest:
         names = {"add_generation_prompt", "continue_final_message", "reasoning_effort", "documents"}
         implied = {name: value for name, value in (arguments or {}).items() if value is not None}
         named = options.model_dump(include=names, exclude_none=True)
+        if effort := (implied | named).get("reasoning_effort"):  # as in vLLM
+            implied.setdefault("enable_thinking", effort != "none")
+        if "enable_thinking" in implied:  # which DeepSeek's templates call `thinking`
+            implied["thinking"] = implied["enable_thinking"]
         own: dict[str, Any] = {
             "template_arguments": implied | (options.chat_template_kwargs or {}) | named,
             "required_prefix": options.required_prefix_token_ids,

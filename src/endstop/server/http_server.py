@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import socket
 import ssl
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
@@ -44,9 +45,12 @@ class HttpServer(uvicorn.Server):
         config.load()
         config.ssl = tls
         super().__init__(config)
+        self.is_paused: Callable[[], bool] = lambda: False
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """uvicorn cancels the requests that outlast the drain, but does not let them say so."""
+        if self.is_paused():  # nothing could end the pause now
+            self.config.timeout_graceful_shutdown = 0
         await super().shutdown(sockets)
         state = self.server_state
         for task in state.tasks:

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from pathlib import PurePath
 from typing import Any
 
+from starlette.requests import Request
 from starlette.responses import Response
 
 from endstop.contract.names import quote
@@ -42,8 +43,8 @@ class ServedModel:
         ends = {"has_more": False, "first_id": self.name, "last_id": self.name}
         return json_response(encoded({"object": "list", "data": [self._card()], **ends}))
 
-    async def get_model(self, name: str) -> Response:
-        self.check(name)
+    async def get_model(self, name: str, request: Request) -> Response:
+        self.check(name, in_a_session="session_id" in request.path_params)
         return json_response(encoded(self._card()))
 
     def _card(self) -> dict[str, Any]:

@@ -24,6 +24,7 @@ from endstop.sessions.next_prompt import NextPrompt
 from endstop.sessions.store import Attempt, Call, SessionStore
 
 RETRY_SECONDS = 10.0  # for which a call goes on with no client. The SDKs wait 8 at most.
+_MOST_UNANSWERED = 1 << 14
 
 
 class Sessions:
@@ -32,6 +33,8 @@ class Sessions:
     def __init__(self, store: SessionStore, renderer: Renderer, generator: Generator) -> None:
         self.store, self.renderer, self.generator = store, renderer, generator
         self._running: dict[tuple[str, bytes], list[SessionCall]] = {}  # by session and body
+        # Where the newest call was never stored, so that a retry must not get an older one's reply.
+        self.unanswered: dict[tuple[str, bytes], None] = {}
 
     def call(
         self, session_id: str, attempt: Attempt, read: Callable[[], ChatRequest], head: ReplyHead
@@ -45,11 +48,23 @@ class Sessions:
         def forget() -> None:
             if call in calls:
                 calls.remove(call)
-                if not calls:
+                if not calls and self._running.get(key) is calls:
                     del self._running[key]
 
         calls.append(call := SessionCall(self, session_id, attempt, read, head, forget))
         return call
+
+    async def delete(self, session_id: str) -> None:
+        """Its running calls will fail, so no later request may follow one."""
+        await off_loop(partial(self.store.delete, session_id))
+        self._running = {key: each for key, each in self._running.items() if key[0] != session_id}
+
+    def note_outcome(self, session_id: str, attempt: Attempt, is_stored: bool) -> None:
+        self.unanswered.pop((session_id, attempt.body_key), None)
+        if not is_stored:
+            self.unanswered[session_id, attempt.body_key] = None
+        if len(self.unanswered) > _MOST_UNANSWERED:
+            del self.unanswered[next(iter(self.unanswered))]
 
     def count_tokens(self, session_id: str, request: ChatRequest) -> int:
         session = self.store.find(session_id)
@@ -118,6 +133,8 @@ class SessionCall:
         store, renderer, attempt = self._sessions.store, self._sessions.renderer, self.attempt
         session = store.find(self._session_id)
         request = self._request = self._sessions.whole(session, read())
+        if (self._session_id, attempt.body_key) in self._sessions.unanswered:
+            attempt = attempt._replace(is_retry=False)
         may_repeat = attempt.is_retry or attempt.idempotency_key
         if session and may_repeat and (stored := store.earlier_attempt(session, attempt)):
             return self._replay(request, *stored)
@@ -161,6 +178,7 @@ class SessionCall:
     async def _run(self, requests: list[PreparedRequest], streamed: bool) -> None:
         """The part that ends each sample is held back until all are stored."""
         last_parts: Parts = []
+        is_stored = False
         try:
             async with aclosing(self._sessions.generator.parts(requests, streamed)) as ready:
                 async for parts in ready:
@@ -173,10 +191,12 @@ class SessionCall:
                 raise HttpError.stopped()
             await off_loop(partial(self._store, sorted(completions, key=lambda each: each.index)))
             self._parts.append(last_parts)
+            is_stored = True
         except Exception as error:
             self._error = error
         finally:
             self._is_over = True
+            self._sessions.note_outcome(self._session_id, self.attempt, is_stored)
             self._forget()
             self._news.set()
 

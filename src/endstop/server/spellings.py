@@ -43,7 +43,7 @@ _ONLY_AT: dict[str, tuple[tuple[Any, ...], str]] = {
         ("audio prompt_embeds", (), "This server takes and gives only text"),
         ("web_search_options container", (), "This server runs no hosted tools"),
         ("mcp_servers", ([],), "This server runs no hosted tools"),
-        ("moderation watermarking", (False,), "Leave it out"),
+        ("moderation watermarking echo add_special_tokens", (False,), "Leave it out"),
         ("background", (False,), "Wait for the reply, or stream it"),
         ("resumption", ({"type": "disabled"},), "Leave it out"),
         ("conversation thread", (), "Send the history, or previous_response_id"),

@@ -16,7 +16,7 @@ from endstop.off_loop import off_loop
 from endstop.server.auth_and_limits import needs_admin_key
 from endstop.server.encoding import encoded, encoded_in_pieces, json_response
 from endstop.server.errors import HttpError
-from endstop.sessions.store import SessionStore
+from endstop.server.session_calls import Sessions
 
 SESSION = "/sessions/{session_id}"
 _MAX_ID_LENGTH, _MAX_PAGE = 256, 10_000
@@ -62,8 +62,8 @@ class UpdateBody(_Strict):
 class SessionRoutes:
     """Each waits for the store in a thread."""
 
-    def __init__(self, store: SessionStore) -> None:
-        self._store = store
+    def __init__(self, sessions: Sessions) -> None:
+        self._sessions, self._store = sessions, sessions.store
 
     def add_to(self, router: APIRouter) -> None:
         router.get("/sessions", **_FOR_THE_ADMIN)(self.list_sessions)
@@ -83,7 +83,7 @@ class SessionRoutes:
         )
 
     async def delete_session(self, session_id: str) -> Response:
-        await off_loop(partial(self._store.delete, session_id))
+        await self._sessions.delete(session_id)
         return json_response(encoded({"id": session_id, "deleted": True}))
 
     async def reward_session(self, session_id: str, body: RewardBody) -> Response:

@@ -37,11 +37,13 @@ CREATE INDEX IF NOT EXISTS calls_by_body ON calls (session, body_key);
 CREATE INDEX IF NOT EXISTS calls_by_response ON calls (response_id);
 CREATE TABLE IF NOT EXISTS turns (
     number INTEGER PRIMARY KEY, {_SESSION}, call INTEGER, parent INTEGER,
-    start INTEGER, end INTEGER, history_key BLOB, call_ids TEXT, finish_reason TEXT,
+    start INTEGER, end INTEGER, history_key BLOB, key_with_stop BLOB,
+    call_ids TEXT, finish_reason TEXT,
     token_ids INTEGER, thoughts INTEGER, settings INTEGER,  -- chains
     completion BLOB
 );
 CREATE INDEX IF NOT EXISTS turns_by_history ON turns (session, history_key);
+CREATE INDEX IF NOT EXISTS turns_by_stop ON turns (session, key_with_stop);
 CREATE INDEX IF NOT EXISTS turns_by_parent ON turns (parent);
 CREATE INDEX IF NOT EXISTS turns_by_call ON turns (call);
 PRAGMA application_id = {_APPLICATION_ID};
@@ -90,7 +92,10 @@ class Database:
         if may_be_new and not self._database.execute("SELECT 1 FROM sqlite_master").fetchone():
             return
         if self._pragma("application_id") != _APPLICATION_ID:
-            raise StorageError(f"{self._where} is not a file of Endstop's sessions. Give another.")
+            raise StorageError(
+                f"{self._where} is not a file of Endstop's sessions, or is a copy that lacks its "
+                "-wal file. Give another."
+            )
         if (version := self._pragma("user_version")) > FORMAT_VERSION:
             raise StorageError(
                 f"{self._where} has format version {version}, and this release reads up to "

@@ -7,6 +7,7 @@ prompt, and all after it is rendered. Where no message is certain, the whole cha
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 
 from endstop.chat import notices
@@ -22,6 +23,7 @@ from endstop.sessions.history import History, adds_to, call_ids, contradicts
 from endstop.sessions.store import Candidate, NewTurn, SessionStore
 from endstop.sessions.turns import Turn, goes_on_from
 
+_MOST_COMPARISONS = 2  # each renders the chat, and every turn may have arguments of its own
 _UNKNOWN = (
     "The last assistant message is not one that this session sampled after these messages, tools "
     "and template arguments. It is rendered, outside the loss, and begins a branch."
@@ -46,14 +48,18 @@ class NextPrompt:
         self._history = History(chat_format, chat, self._splits_reasoning)
         self.arguments = json.dumps(chat.lasting_arguments, sort_keys=True, default=str)
         place, self._parent = next(self._matches(), (0, None))
-        if self._parent and not options.required_prefix:
-            try:
-                return self._after(self._numbers(self._parent.token_ids), place)
-            except ContextLengthError:
-                raise
-            except PromptError as error:
-                notices.warn(f"The chat is rendered anew, and begins a branch. {error}")
-        return render_history(chat_format, chat, options)
+        prefix = self._numbers(self._parent.token_ids) if self._parent else None
+        if options.required_prefix:
+            prompt = render_history(chat_format, chat, options)
+            is_true = options.required_prefix == prefix and place == self._history.turns[-1]
+        else:
+            prompt = (prefix and self._after(prefix, place)) or render_history(
+                chat_format, chat, options
+            )
+            opens_a_turn = (chat.arguments or {}).get("add_generation_prompt") is not False
+            is_true = opens_a_turn or self._history.is_prefilled
+        self._true_prompt = prompt if is_true else None
+        return prompt
 
     def new_turn(self, completion: Completion, response_id: str) -> NewTurn:
         history, parent, prompt = self._history, self._parent, completion.prompt_token_ids
@@ -63,19 +69,30 @@ class NextPrompt:
         thoughts = kept + history.thoughts[len(kept) :]
         if history.is_prefilled and history.messages[-1]["role"] == "assistant":
             thoughts.pop()
-        message = completion.message or Message()
+        message, stop = completion.message or Message(), completion.stop_reason
         key, thought = history.with_reply(message)
+        keys: list[bytes | None] = [key, None]
+        if isinstance(stop, str):  # code agents put their stop string back
+            keys[1], _ = history.with_reply(replace(message, content=message.content + stop))
+        if not self._true_prompt or prompt[-len(self._true_prompt) :] != self._true_prompt:
+            keys = [None, None]  # as after a truncation: its ids don't say what its history does
         turn = Turn.of(completion, parent.number if parent else None, response_id)
         ids = [str(call.id) for call in message.tool_calls]
-        return NewTurn(turn, [*prompt, *completion.token_ids], key, [*thoughts, thought], ids)
+        return NewTurn(turn, [*prompt, *completion.token_ids], keys, [*thoughts, thought], ids)
 
-    def _after(self, prefix: list[int], place: int) -> list[int]:
+    def _after(self, prefix: list[int], place: int) -> list[int] | None:
         chat_format, chat, context_length = self._format, self._chat, self._options.context_length
         if self._is_prefill(place):
             return prefix
-        if self._options.follows_template:
-            return by_the_template(chat_format, chat, prefix, place, context_length)
-        return [*prefix, *chat_format.ids_after_turn(prefix, chat, place, context_length)]
+        try:
+            if self._options.follows_template:
+                return by_the_template(chat_format, chat, prefix, place, context_length)
+            return [*prefix, *chat_format.ids_after_turn(prefix, chat, place, context_length)]
+        except ContextLengthError:
+            raise
+        except PromptError as error:
+            notices.warn(f"The chat is rendered anew, and begins a branch. {error}")
+            return None
 
     def _is_prefill(self, place: int) -> bool:
         return self._history.is_prefilled and place == len(self._chat.messages) - 1
@@ -108,17 +125,20 @@ class NextPrompt:
 
     def _goes_on(self, turn: Candidate, place: int) -> bool:
         """Whether the turn's ids hold all that the request says up to it."""
-        if self._is_prefill(place) and turn.finish_reason != "length":
-            return False
+        if self._is_prefill(place):  # it must be unfinished, and here its last whitespace counts
+            text = self._format.checkpoint.text_of(self._numbers(turn.token_ids))
+            content = self._chat.messages[place]["content"]
+            if turn.finish_reason != "length" or not text.endswith(content):
+                return False
         has_news = adds_to(self._history.thoughts, self._numbers(turn.thoughts))
         return not has_news and self._renders_alike(turn.arguments, place)
 
     def _renders_alike(self, arguments: int, place: int) -> bool:
         """Other arguments are no edit if the template ignores them, or they only open a turn."""
-        if arguments in self._other_arguments:
-            return False
         if (recorded := b"".join(self._store.pieces(arguments)).decode()) == self.arguments:
             return True
+        if arguments in self._other_arguments or len(self._other_arguments) >= _MOST_COMPARISONS:
+            return False
 
         def text_under(spelled: str) -> str:
             closed = json.loads(spelled) | {"add_generation_prompt": False}

@@ -24,7 +24,11 @@ FROM sessions WHERE id > ? ORDER BY id LIMIT ?
 """
 _CANDIDATES = """
 SELECT turns.number, start, finish_reason, call_ids, token_ids, thoughts, arguments
-FROM turns JOIN calls ON calls.number = call WHERE turns.session = ? AND history_key = ?
+FROM turns JOIN calls ON calls.number = call
+WHERE turns.number IN (
+    SELECT number FROM turns WHERE session = :session AND history_key = :key UNION
+    SELECT number FROM turns WHERE session = :session AND key_with_stop = :key
+)
 ORDER BY EXISTS (SELECT 1 FROM turns AS later WHERE later.parent = turns.number), turns.number DESC
 """
 
@@ -65,7 +69,7 @@ class NewTurn(NamedTuple):
 
     turn: Turn
     token_ids: list[int]
-    history_key: bytes
+    history_keys: list[bytes | None]  # without its stop string, and with it
     thoughts: list[int]
     call_ids: list[str]
 
@@ -110,13 +114,13 @@ class SessionStore(Database):
             values = session, call.response_id, call.created, *call.attempt[:2]
             more = json.dumps(call.warnings), messages, chain([call.arguments.encode()])
             number = _insert(database, "calls", *values, *more)
-            for turn, token_ids, history_key, thoughts, call_ids in turns:
+            for turn, token_ids, history_keys, thoughts, call_ids in turns:
                 own = {k: v for k, v in turn.settings.items() if k in _OF_ONE_TURN}
                 shared = {k: v for k, v in turn.settings.items() if k not in own}
                 _insert(
                     database,
                     "turns",
-                    *(session, number, turn.parent, turn.start, turn.end, history_key),
+                    *(session, number, turn.parent, turn.start, turn.end, *history_keys),
                     *(json.dumps(call_ids), turn.completion.finish_reason),
                     *(chain(chains.pieces_of(token_ids)), chain(chains.pieces_of(thoughts))),
                     chain([json.dumps(each).encode() for each in (shared, own)]),
@@ -126,7 +130,8 @@ class SessionStore(Database):
     def candidates(self, session: int, history_key: bytes) -> list[Candidate]:
         """Those that nothing goes on from yet come first, and then the newest."""
         with self._reading() as database:
-            return [*map(Candidate._make, database.execute(_CANDIDATES, (session, history_key)))]
+            rows = database.execute(_CANDIDATES, {"session": session, "key": history_key})
+            return [*map(Candidate._make, rows)]
 
     def pieces(self, chain: int) -> list[bytes]:
         with self._reading() as database:

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from endstop.backends.continuation import BackOff, Lease, LeasingBackend, Retries
-from endstop.backends.expected import FIRST_VERSION, Restart, Update
+from endstop.backends.expected import Restart, Update
 from endstop.backends.outside import probing
 from endstop.backends.outside.connection import Connection
 from endstop.backends.outside.lease import OutsideLease
@@ -101,8 +101,8 @@ class OutsideBackend(LeasingBackend):
         await self.take(Update(None, version))
 
     async def sole_version(self) -> str | None:
-        is_first = self.weights.held.expected.has_only_first_weights
-        return FIRST_VERSION if is_first and await self.weight_version() == FIRST_VERSION else None
+        version = self.weights.held.expected.sole_version
+        return version if version and await self.weight_version() == version else None
 
     async def check_ready(self, thoroughly: bool) -> None:
         await self.connection.check_health()

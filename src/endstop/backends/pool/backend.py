@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from itertools import compress
 
 from endstop.backends.continuation import Lease, LeasingBackend, Retries, lease_from
 from endstop.backends.expected import Expected, Update
@@ -68,7 +69,9 @@ class Pool(LeasingBackend):
 
     async def declare_update(self, version: str) -> None:
         """Each replica that answers is taken to have the weights, even one that was left out."""
-        await self._share(Update(None, version), self._replicas)
+        answers = await asyncio.gather(*(replica.answers() for replica in self._replicas))
+        takers = list(compress(self._replicas, answers))
+        await self._share(Update(None, version), takers or self._replicas)
         for replica in self._replicas:
             replica.last_failed = -math.inf  # so that it is tried at once
 

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 from endstop.backends.expected import Expected, HeldWeights, Restart, Update
 from endstop.backends.outside.backend import OutsideBackend
-from endstop.backends.protocol import Backend, Checkable, operable, updatable
-from endstop.contract.errors import EngineUnavailableError
+from endstop.backends.protocol import Backend, Checkable, Operable, operable, updatable
+from endstop.contract.errors import EngineError, EngineUnavailableError
 
 _log = logging.getLogger("endstop")
 SECONDS_BETWEEN_CHECKS = 2.0
@@ -67,6 +67,16 @@ class Replica:
             else:
                 await updatable(backend).update_weights(update.weights, update.version)
             self.held.took(update)
+
+    async def answers(self) -> bool:
+        """One that is down is given only a moment, since a frozen one would hold up the rest."""
+        try:
+            if not self.is_up and isinstance(self.backend, Operable):
+                async with asyncio.timeout(SECONDS_BETWEEN_CHECKS):
+                    await self.backend.check_ready(thoroughly=False)
+        except (EngineError, TimeoutError):
+            return False
+        return True
 
     async def is_serving(self) -> bool:
         """After it has refused a request: whether it serves others."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt
+from pydantic import Field, StrictInt
 
 from endstop.contract.errors import PromptError, SettingError
 from endstop.contract.names import quote
@@ -18,24 +18,19 @@ from endstop.server.dialects import blocks
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header.*\n*")
 
 
-class Thinking(BaseModel):
+class Thinking(blocks.Options):
     """Whether the model reasons, and for how long."""
-
-    model_config = ConfigDict(extra="forbid")
 
     type: Literal["enabled", "disabled", "adaptive", "between_tools"]
     budget_tokens: StrictInt | None = None
     display: str | None = None
 
 
-class OutputConfig(BaseModel):
+class OutputConfig(blocks.Options):
     """The format of the answer, and the effort of the reasoning."""
-
-    model_config = ConfigDict(extra="forbid")
 
     effort: str | None = None
     format: dict[str, Any] | None = None
-    task_budget: None = None
 
 
 class MessagesBody(SettingsBody, TemplateOptions):
@@ -68,7 +63,7 @@ def read(body: MessagesBody) -> ChatRequest:
     if not messages:
         raise PromptError("messages has no content.")
     thinks = None if thinking is None else thinking.type != "disabled"
-    arguments = blocks.template_arguments(config.effort, thinks)
+    arguments = {"reasoning_effort": config.effort, "enable_thinking": thinks}
     if messages[-1]["role"] == "assistant":
         arguments["continue_final_message"] = not body.add_generation_prompt
     is_serial = (body.tool_choice or {}).get("disable_parallel_tool_use")

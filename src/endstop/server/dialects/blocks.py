@@ -4,6 +4,8 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
+from pydantic import BaseModel, ConfigDict, model_validator
+
 from endstop.checkpoint import Checkpoint
 from endstop.contract.errors import PromptError, SettingError
 from endstop.contract.message import Message, ToolCall
@@ -18,9 +20,20 @@ from endstop.server.reply_format import Encode, Event, ReplyFormat, ReplyHead
 Kind = Literal["reasoning", "text"]
 
 
+class Options(BaseModel):
+    """An object inside a body. A key that it does not know is refused, unless that is null."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        return {k: v for k, v in given.items() if v is not None} if type(given) is dict else given
+
+
 def one_sample(settings: dict[str, Any], **spelled: Any) -> SamplingParams:
     """`spelled` are the settings that the dialect has its own fields for."""
-    given = as_params(settings)
+    given = as_params({k: v for k, v in settings.items() if not (k == "logprobs" and v is False)})
     if given.n > 1:
         raise SettingError("This route gives one sample. For n, use /v1/chat/completions.")
     if given.logprobs is not None or given.prompt_logprobs is not None:
@@ -54,11 +67,6 @@ def not_text(place: str, part: Any) -> PromptError:
     return PromptError(
         f"{place} has {what}, which is not text. Images and files are not supported."
     )
-
-
-def template_arguments(effort: str | None, thinks: bool | None) -> dict[str, Any]:
-    """Qwen's, GLM's and Gemma's templates read `enable_thinking`, and DeepSeek's `thinking`."""
-    return {"reasoning_effort": effort, "enable_thinking": thinks, "thinking": thinks}
 
 
 class BlockFormat(ReplyFormat):

@@ -38,17 +38,13 @@ def neutral(body: CompletionBody | ChatBody) -> CompletionBody | ChatRequest:
 
 def _tools_of(body: ChatBody) -> dict[str, Any]:
     """`functions` is the older spelling, in which a reply has one call at most."""
-    if not body.functions:
-        chosen = {"tool_choice": body.tool_choice, "parallel_tool_calls": body.parallel_tool_calls}
-        return {"tools": body.tools or [], **chosen}
-    if body.tools:
+    if body.tools and body.functions:
         raise SettingError("Give either tools or functions, not both.")
-    choice = body.function_call
-    return {
-        "tools": [{"type": "function", "function": each} for each in body.functions],
-        "tool_choice": {"function": choice} if isinstance(choice, dict) else choice,
-        "parallel_tool_calls": False,
-    }
+    older = body.function_call
+    choice = body.tool_choice or ({"function": older} if isinstance(older, dict) else older)
+    tools = body.tools or [{"type": "function", "function": each} for each in body.functions or ()]
+    parallel = False if body.functions else body.parallel_tool_calls
+    return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": parallel}
 
 
 def _with_todays_role(message: dict[str, Any]) -> dict[str, Any]:

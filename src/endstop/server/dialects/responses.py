@@ -1,9 +1,9 @@
 """OpenAI's /v1/responses: from its body to a `ChatRequest`."""
 
-from collections.abc import Iterator
+import re
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, StrictInt
+from pydantic import StrictInt
 
 from endstop.contract.errors import PromptError, SettingError
 from endstop.contract.names import quote
@@ -13,14 +13,14 @@ from endstop.server.chat_request import ChatRequest
 from endstop.server.dialects import blocks
 
 _HISTORIES: dict[str | None, History] = {"current_turn": "template", "all_turns": "sampled"}
-# An assistant's turn is these items, in this order.
 _REASONING, _MESSAGE, _CALL = "reasoning", "message", "function_call"
+# An item begins another turn if the last one already has any of these.
+_BEGINS_AFTER = {_REASONING: {"content", "tool_calls"}, _MESSAGE: {"content"}, _CALL: set()}
+_OWN_ITEM_ID = re.compile(r"(?:rs|msg|fc)_([0-9a-f]{32})x\d+")  # as responses_reply.py writes it
 
 
-class Reasoning(BaseModel):
+class Reasoning(blocks.Options):
     """The whole reasoning is given, so the fields about a summary have no effect."""
-
-    model_config = ConfigDict(extra="forbid")
 
     effort: str | None = None
     context: Literal["auto", "current_turn", "all_turns"] | None = None
@@ -30,10 +30,8 @@ class Reasoning(BaseModel):
     experimental: dict[str, None] | None = None
 
 
-class Text(BaseModel):
+class Text(blocks.Options):
     """The format of the answer."""
-
-    model_config = ConfigDict(extra="forbid")
 
     format: dict[str, Any] | None = None
     verbosity: str | None = None
@@ -76,10 +74,9 @@ def read(body: ResponsesBody) -> ChatRequest:
         logprobs=(body.top_logprobs or 0) if body.shows_logprobs else None,
         **constraint,
     )
-    thinks = None if reasoning.effort is None else reasoning.effort != "none"
     return ChatRequest.of(
         body,
-        blocks.template_arguments(reasoning.effort, thinks),
+        {"reasoning_effort": reasoning.effort},
         messages=[*instructions, *_messages(given or [])],
         tools=[*map(_tool, body.tools or ())],
         tool_choice=body.tool_choice,
@@ -102,30 +99,30 @@ def _tool(tool: dict[str, Any]) -> dict[str, Any]:
     return blocks.function_tool(nested if isinstance(nested, dict) else tool, "parameters")
 
 
-def _messages(items: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+def _messages(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The items of one turn become one message."""
-    turn: dict[str, Any] = {}
+    messages: list[dict[str, Any]] = []
+    turn: dict[str, Any] = {}  # the last, unless a message has come since
+    turns_reply = None
     for number, item in enumerate(items):
         place, kind = f"input.{number}", item.get("type") or _MESSAGE
-        is_said = kind in (_REASONING, _CALL) or (kind, item.get("role")) == (_MESSAGE, "assistant")
-        is_next_turn = kind == _REASONING and turn.keys() - {"reasoning_content"}
-        if turn and (not is_said or is_next_turn or (kind == _MESSAGE and "content" in turn)):
-            yield {"role": "assistant"} | turn
-            turn = {}
-        if kind == _REASONING:
-            text = _text(place, item.get("content") or item.get("summary"), "")
-            turn["reasoning_content"] = turn.get("reasoning_content", "") + text
-        elif kind == _CALL:
-            function = {"name": item.get("name"), "arguments": item.get("arguments")}
-            call = {"id": item.get("call_id"), "type": "function", "function": function}
-            turn.setdefault("tool_calls", []).append(call)
-        elif is_said:
-            turn["content"] = _text(place, item.get("content"), "")
+        if kind in (_REASONING, _CALL) or (kind, item.get("role")) == (_MESSAGE, "assistant"):
+            own_id = _OWN_ITEM_ID.fullmatch(str(item.get("id")))
+            reply = own_id and own_id[1]
+            # Our ids tell which reply an item is of. Without them, the order of the items does.
+            is_in_order = turn and messages[-1] is turn and not turn.keys() & _BEGINS_AFTER[kind]
+            if not (turn and (reply == turns_reply if reply and turns_reply else is_in_order)):
+                messages.append(turn := {"role": "assistant"})
+            turns_reply = reply
+            _add_to(turn, kind, item, place)
         elif kind == _MESSAGE and "role" in item:
-            yield {"role": item["role"], "content": _text(place, item.get("content"), "\n")}
+            content, turn = _text(place, item.get("content"), "\n"), {}
+            messages.append({"role": item["role"], "content": content})
         elif kind == "function_call_output":
             content = _text(place, item.get("output"), "\n")
-            yield {"role": "tool", "tool_call_id": item.get("call_id"), "content": content}
+            messages.append(
+                {"role": "tool", "tool_call_id": item.get("call_id"), "content": content}
+            )
         elif kind == "item_reference" or (kind == _MESSAGE and "id" in item):
             raise SettingError(f"{place} refers to an item by id. Send it whole, with store false.")
         elif kind == _MESSAGE:
@@ -135,8 +132,17 @@ def _messages(items: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
                 f"{place} has the type {quote(kind)}. This server takes messages, reasoning, "
                 "function calls and their outputs, and runs no hosted tools."
             )
-    if turn:
-        yield {"role": "assistant"} | turn
+    return messages
+
+
+def _add_to(turn: dict[str, Any], kind: str, item: dict[str, Any], place: str) -> None:
+    if kind == _CALL:
+        function = {"name": item.get("name"), "arguments": item.get("arguments")}
+        call = {"id": item.get("call_id"), "type": "function", "function": function}
+        turn.setdefault("tool_calls", []).append(call)
+    else:
+        key = "reasoning_content" if kind == _REASONING else "content"
+        turn[key] = turn.get(key, "") + _text(place, item.get("content") or item.get("summary"), "")
 
 
 def _text(place: str, content: Any, between: str) -> str:

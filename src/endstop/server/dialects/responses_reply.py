@@ -116,7 +116,7 @@ class ResponsesReply(BlockFormat):
 
     def _place(self, kind: str) -> dict[str, Any]:
         index, reply = len(self._blocks), self._head.reply_id.removeprefix("resp_")
-        return {"item_id": f"{_ID_PREFIXES[kind]}_{reply}{index:02x}", "output_index": index}
+        return {"item_id": f"{_ID_PREFIXES[kind]}_{reply}x{index}", "output_index": index}
 
     def _item(self, kind: Kind, status: str, parts: list[dict[str, Any]]) -> dict[str, Any]:
         item = {"id": self._place(kind)["item_id"], "status": status, "content": parts}
