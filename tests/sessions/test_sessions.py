@@ -514,3 +514,9 @@ def test_the_retry_of_a_failed_call_does_not_get_an_older_reply():
                 "Second"
             )
         assert shape(client) == [[True], [True]]
+
+
+def test_a_call_whose_trajectories_would_be_huge_is_refused():
+    with client_of(saying(turn("One"))) as client:
+        reply = client.post(CHAT, json={"messages": [user("Q" * 20_000)], "n": 1024})
+    assert (reply.status_code, "lower n" in reply.text) == (400, True)

@@ -18,6 +18,7 @@ from endstop.server.chat_request import ChatRequest
 from endstop.server.errors import HttpError
 from endstop.server.generator import Generator, Parts, completion_in
 from endstop.server.render import Rendered, Renderer
+from endstop.server.repeats import check_repeats
 from endstop.server.reply_format import ReplyHead
 from endstop.server.stored_responses import history_through, unknown_response
 from endstop.sessions.next_prompt import NextPrompt
@@ -140,6 +141,7 @@ class SessionCall:
             return self._replay(request, *stored)
         self._next_prompt = NextPrompt(store, session, renderer.policy.parses_reasoning)
         rendered = renderer.chat(request, self._next_prompt.render)
+        check_repeats(rendered.params.n * len(rendered.prompts[0]))  # as its trajectories will
         self._session, self._warnings = session or store.open(self._session_id), rendered.warnings
         return self._of_this_call(rendered)
 
