@@ -4,6 +4,7 @@ import pytest
 
 from endstop import Conversation, PromptError
 from tests.support.dialects import in_the_loss
+from tests.support.families import USER, checkpoint_of, completion_of
 
 
 def test_sampled_ids_stay_and_inserted_ones_are_outside_the_loss(tiny):
@@ -78,3 +79,15 @@ def test_one_sample_counts_once_however_many_forks_answer_it(tiny):
         fork.extend(tiny.generate(fork.request(max_tokens=1))[0])
     in_loss = [[turn["in_loss"] for turn in each.turns] for each in chat.trajectories]
     assert in_loss == [[False, True], [True, True], [True, True]]
+
+
+def test_a_system_message_that_the_template_moves_is_never_lost():
+    checkpoint, rule = checkpoint_of("deepseekv3"), {"role": "system", "content": "A new rule"}
+    sampled, by_template = (
+        Conversation(checkpoint, [USER], history=h) for h in ("sampled", "template")
+    )
+    done = completion_of(checkpoint, sampled.token_ids, "One")
+    with pytest.raises(PromptError, match="moves a later system message"):
+        sampled.extend(done, [rule, USER])
+    by_template.extend(done, [rule, USER])
+    assert "A new rule" in checkpoint.text_of(by_template.token_ids)

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastapi import APIRouter, Request
 from starlette.responses import Response
@@ -29,11 +29,18 @@ from endstop.server.stored_responses import StoredResponses, Storing
 from endstop.sessions.store import Attempt
 
 _Body = ChatBody | ResponsesBody | MessagesBody
-# By the type of its body: a dialect's reader, its reply, and how that reply's id begins.
-_DIALECTS: dict[type, tuple[Callable[[Any], ChatRequest], Callable[..., ReplyFormat], str]] = {
-    ChatBody: (openai_chat.read, Reply, "chatcmpl-"),
-    ResponsesBody: (responses.read, ResponsesReply, "resp_"),
-    MessagesBody: (anthropic.read, MessagesReply, "msg_"),
+
+
+class _Dialect(NamedTuple):
+    read: Callable[[Any], ChatRequest]
+    reply_format: Callable[..., ReplyFormat]
+    id_prefix: str
+
+
+_DIALECTS: dict[type, _Dialect] = {  # by the type of its body
+    ChatBody: _Dialect(openai_chat.read, Reply, "chatcmpl-"),
+    ResponsesBody: _Dialect(responses.read, ResponsesReply, "resp_"),
+    MessagesBody: _Dialect(anthropic.read, MessagesReply, "msg_"),
 }
 
 
@@ -94,7 +101,7 @@ class ChatRoutes:
         return Generation(source, body, rendered.requests, reply)
 
     async def _count(self, body: _Body, request: Request) -> int:
-        session_id, (read, *_) = self._session_of(body, request), _DIALECTS[type(body)]
+        session_id, read = self._session_of(body, request), _DIALECTS[type(body)].read
 
         def count() -> int:
             if session_id and self._sessions:
@@ -109,7 +116,8 @@ class ChatRoutes:
         return session_id
 
     def _render(self, body: _Body) -> tuple[ChatRequest, Rendered]:
-        rendered = self._renderer.chat(chat := self._whole(_DIALECTS[type(body)][0](body)))
+        chat = self._whole(_DIALECTS[type(body)].read(body))
+        rendered = self._renderer.chat(chat)
         if self._trains or not isinstance(body, ChatBody):  # the others have no word for an abort
             rendered = rendered.with_sample(outlives_aborts=True)
         return chat, rendered

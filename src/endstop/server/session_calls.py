@@ -120,8 +120,8 @@ class SessionCall:
                 if sent == len(self._parts):
                     self._news.clear()
                     await self._news.wait()
-                elif ready := self._parts[sent:]:
-                    sent = len(self._parts)
+                else:
+                    ready, sent = self._parts[sent:], len(self._parts)
                     yield [part for parts in ready for part in parts]
             if self._error:
                 raise self._error

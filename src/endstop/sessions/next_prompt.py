@@ -5,7 +5,6 @@ prompt, and all after it is rendered. Where no message is certain, the whole cha
 """
 
 import json
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -47,7 +46,7 @@ class NextPrompt:
         self._format, self._chat, self._options = chat_format, chat, options
         self._history = History(chat_format, chat, self._splits_reasoning)
         self.arguments = json.dumps(chat.lasting_arguments, sort_keys=True, default=str)
-        place, self._parent = next(self._matches(), (0, None))
+        place, self._parent = self._last_match()
         prefix = self._numbers(self._parent.token_ids) if self._parent else None
         if options.required_prefix:
             prompt = render_history(chat_format, chat, options)
@@ -97,17 +96,18 @@ class NextPrompt:
     def _is_prefill(self, place: int) -> bool:
         return self._history.is_prefilled and place == len(self._chat.messages) - 1
 
-    def _matches(self) -> Iterator[tuple[int, Candidate]]:
-        """The messages that are certainly one turn, with no edit up to them. The last is first."""
+    def _last_match(self) -> tuple[int, Candidate | None]:
+        """The last message that is certainly one turn, with no edit up to it, and that turn."""
         history = self._history
         for place in reversed(history.turns):
             found = self._candidates(place)
             if len({each.token_ids for each in found}) > 1:
                 notices.warn(_AMBIGUOUS)
             elif match := next((each for each in found if self._goes_on(each, place)), None):
-                yield place, match
+                return place, match
             elif place == history.turns[-1] and not self._is_prefill(place):
                 notices.warn(_UNKNOWN)
+        return 0, None
 
     def _candidates(self, place: int) -> list[Candidate]:
         """The turns that the message may be."""
