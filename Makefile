@@ -27,13 +27,14 @@ ENGINE ?= vllm
 MODEL ?= probe
 PORT ?= 8000
 engine: $(READY)
-	exec $(BIN)/python -m testbed '$(ENGINE)' '$(MODEL)' '$(PORT)' $(ARGS)
+	exec $(BIN)/python -m testbed $(if $(filter-out 0,$(PLUGIN)),--plugin) '$(ENGINE)' '$(MODEL)' '$(PORT)' $(ARGS)
 
 # Each benchmark times its peers in the same run. Leave the machine idle.
 bench: $(READY)
 	$(BIN)/python -m benchmarks.sampler
 	PYTHONPATH=src "$$($(BIN)/python testbed/install.py vllm)/bin/python" -m benchmarks.stop_matcher
 	$(BIN)/python -m benchmarks.engine
+	$(BIN)/python -m benchmarks.plugins
 	$(BIN)/python -m benchmarks.client
 	$(BIN)/python -m benchmarks.http_libraries
 	$(BIN)/python -m benchmarks.server

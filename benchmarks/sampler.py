@@ -11,13 +11,14 @@ ROWS, VOCABULARY = 256, 151_936
 SAMPLED = {"temperature": 0.7, "logprobs": 0}
 
 
-def measure():
+def cases(device="cpu"):
     torch.manual_seed(0)
     flat = torch.randn(ROWS, VOCABULARY)
     # Like a language model's: a wide floor, and a few dozen tokens that hold most of the mass.
     peaked = 2 * flat
     peaked.scatter_(1, torch.randint(VOCABULARY, (ROWS, 40)), 14 + 2 * torch.randn(ROWS, 40))
-    cases = {
+    flat, peaked = flat.to(device), peaked.to(device)
+    return {
         "Peaked, top-p 0.9": (peaked, SAMPLED | {"top_p": 0.9}),
         "Peaked, top-k 50": (peaked, SAMPLED | {"top_k": 50}),
         "Peaked, both": (peaked, SAMPLED | {"top_k": 50, "top_p": 0.9}),
@@ -25,7 +26,10 @@ def measure():
         "Flat, no filter": (flat, SAMPLED),
         "Flat, top-p 0.9": (flat, SAMPLED | {"top_p": 0.9}),
     }
-    for name, (logits, params) in cases.items():
+
+
+def measure():
+    for name, (logits, params) in cases().items():
         amax, ours = median_seconds([partial(logits.amax, 1), partial(sample, logits, params)], 15)
         print(f"{name:20} {ours * 1e3:6.1f} ms, {ours / amax:5.2f} x amax ({amax * 1e3:.1f} ms)")
 

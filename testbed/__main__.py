@@ -14,10 +14,11 @@ from testbed.launch import family_of, serve
 
 ENGINES = [
     *("vllm", "vllm-0.25", "vllm-router", "sglang", "sglang-0.5", "sglang-router", "dynamo"),
-    *("llamacpp", "megatron", "megatron-0.19", "trtllm", "trtllm-VERSION"),
+    *("llamacpp", "megatron", "megatron-0.19", "trtllm", "trtllm-VERSION", "vllm-interpreted"),
 ]
 
 parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--plugin", action="store_true", help="with Endstop's sampler inside")
 parser.add_argument("engine", help=", ".join(ENGINES))
 parser.add_argument("model", help="a folder, a hub name, or 'probe'")
 parser.add_argument("port", type=int)
@@ -25,6 +26,9 @@ parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the e
 options = parser.parse_args()
 if options.engine not in ENGINES and family_of(options.engine) != "trtllm":
     parser.error(f"unknown engine {options.engine!r}: choose from {', '.join(ENGINES)}")
+
+if options.plugin and family_of(options.engine) not in ("vllm", "sglang"):
+    parser.error("the plug-in is for vllm and sglang")
 
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(KeyboardInterrupt):
@@ -34,6 +38,7 @@ with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(KeyboardInter
     elif not model.is_dir():
         model = Path(snapshot_download(options.model, allow_patterns=["*.json", "*.safetensors"]))
     default = ["--enable-scale-out"] if options.engine == "vllm" else []
-    with serve(options.engine, model, options.port, options.arguments or default) as url:
+    arguments = options.arguments or default
+    with serve(options.engine, model, options.port, arguments, plugin=options.plugin) as url:
         print(f"{options.engine} is ready at {url}", flush=True)
         signal.pause()

@@ -9,8 +9,10 @@ import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 import urllib.request
 from collections.abc import Iterator, Sequence
+from configparser import ConfigParser
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -19,6 +21,8 @@ from testbed.install import install
 ROOT = Path(__file__).parent.parent
 HOST = "127.0.0.1"
 CONTEXT = 2048
+GPU_RUNNER = "vllm-interpreted"  # the model runner that GPUs use, in Triton's interpreter
+OVERLAP = "--overlap"  # not SGLang's own flag: it keeps the scheduler that GPUs use
 _START_SECONDS = 600
 
 VLLM_OPTIONS = {
@@ -68,19 +72,22 @@ DEFAULT_WORKERS = {"dynamo": "sglang", "sglang-router": "sglang-0.5", "vllm-rout
 
 def family_of(engine: str) -> str:
     """The name without its version: "vllm" for "vllm-0.25"."""
-    return re.sub(r"-\d.*", "", engine)
+    return "vllm" if engine == GPU_RUNNER else re.sub(r"-\d.*", "", engine)
 
 
 def python_of(engine: str) -> str:
     """Megatron and the TensorRT-LLM stand-in run in the project's own environment."""
     has_its_own = family_of(engine) in _VARIABLES or engine in DEFAULT_WORKERS
+    engine = "vllm" if engine == GPU_RUNNER else engine
     return str(install(engine) / "bin/python") if has_its_own else sys.executable
 
 
 def environment(engine: str, scratch: Path) -> dict[str, str]:
-    paths = [ROOT, ROOT / "src"]
+    paths = [ROOT, ROOT / "src", _entry_points_in(scratch)]
     if family_of(engine) == "sglang":
         paths.append(ROOT / "testbed/sglang_on_cpu")
+    elif engine == GPU_RUNNER:
+        paths.append(ROOT / "testbed/vllm_gpu_runner")
     elif engine.startswith("trtllm"):
         paths.append(ROOT / "testbed/trtllm_stand_in")
     elif engine.startswith("megatron"):
@@ -102,6 +109,19 @@ def environment(engine: str, scratch: Path) -> dict[str, str]:
     }
 
 
+def _entry_points_in(scratch: Path) -> Path:
+    """What `pip install` would add to an engine's environment, beside the source."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    groups = ConfigParser()
+    groups.read_dict(project["entry-points"])
+    folder = scratch / "site/endstop-0.dist-info"
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "METADATA").write_text("Name: endstop\nVersion: 0\n")
+    with (folder / "entry_points.txt").open("w") as file:
+        groups.write(file)
+    return folder.parent
+
+
 def free_port() -> int:
     with socket.create_server((HOST, 0)) as listener:
         return listener.getsockname()[1]
@@ -115,6 +135,7 @@ def serve(
     arguments: Sequence[str] = (),
     log: Path | None = None,
     started: list[subprocess.Popen] | None = None,
+    plugin: bool = False,
 ) -> Iterator[str]:
     """Run the engine's server, and yield its URL once it is ready. `started` gets its processes.
 
@@ -128,8 +149,9 @@ def serve(
             worker = stack.enter_context(serve(DEFAULT_WORKERS[engine], model, log=log))
             arguments = [worker, *arguments]
         output = stack.enter_context(log.open("a")) if log else None
+        variables = environment(engine, scratch) | {"ENDSTOP_PLUGIN": str(int(plugin))}
         processes = [
-            stack.enter_context(running(command, environment(engine, scratch), output))
+            stack.enter_context(running(command, variables, output))
             for command in _commands(engine, model, port, list(arguments), scratch)
         ]
         if started is not None:
@@ -173,6 +195,9 @@ def _commands(engine: str, model: Path, port: int, arguments: list[str], scratch
         return [[python, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags, *arguments]]
     if family_of(engine) == "sglang":
         flags = _flags(SGLANG_OPTIONS | {"port": port, "context_length": CONTEXT})
+        if OVERLAP in arguments:
+            arguments.remove(OVERLAP)
+            flags.remove("--disable-overlap-schedule")
         return [[python, "-m", "sglang.launch_server", "--model-path", model, *flags, *arguments]]
     if engine == "dynamo":
         planes = ["--discovery-backend", "file", "--request-plane", "tcp", "--event-plane", "zmq"]

@@ -15,7 +15,7 @@ from endstop.backends.completion_builder import CompletionBuilder
 from endstop.backends.continuation import LeasingBackend
 from endstop.backends.driver import Driver
 from endstop.backends.expected import FIRST_VERSION
-from endstop.backends.protocol import Backend, Opening, Weights, operable, updatable
+from endstop.backends.protocol import Backend, Forcible, Opening, Weights, operable, updatable
 from endstop.backends.registry import open_backend
 from endstop.call import AsyncStream, Builders, Call, Result
 from endstop.chat.recognition import FamilyLike
@@ -31,6 +31,7 @@ from endstop.contract.sample import Sample
 from endstop.contract.seeds import row_seed
 from endstop.off_loop import LARGE, off_loop, size_of
 from endstop.prepare import PreparedRequest, Preparer, prepare
+from endstop.score import Continuations, Score, Scoring, paired
 
 ModelLike = str | os.PathLike[str] | Checkpoint
 WeightsLike = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
@@ -169,6 +170,39 @@ class AsyncLLM:
         builders = self._admit(as_requests(prompts), as_params(params, **settings))
         call = self._new_call(streamed=True)
         return AsyncStream(call, partial(self._run, call, builders))
+
+    async def score(
+        self,
+        prompts: Prompts,
+        continuations: Continuations,
+        params: ParamsLike = None,
+        **settings: Any,
+    ) -> list[Score]:
+        """The logprobs that each continuation would have had if it was sampled with these settings.
+
+        Give one continuation for each prompt, or several for one prompt. They are token ids, or
+        text that is encoded by itself.
+        """
+        pairs = paired(as_requests(prompts), continuations)
+        await self.start()
+        call_params, backend = as_params(params, **settings), self.backend
+        modes = backend.forced_modes if isinstance(backend, Forcible) else ()
+
+        def plan(request: Request, continuation: Any) -> Scoring:
+            sample = self._prepare(request, call_params).sample
+            return Scoring.of(self.checkpoint, backend.context_length, sample, continuation, modes)
+
+        plans = [
+            await off_loop(partial(plan, *each), _size(each[0]) + size_of(each[1]))
+            for each in pairs
+        ]
+
+        async def builders() -> Builders:
+            for each in plans:
+                yield [CompletionBuilder(self.checkpoint, each.sample)]
+
+        results = await self._run(self._new_call(streamed=False), builders)
+        return [each.score(result) for each, result in zip(plans, results, strict=True)]
 
     async def resume(self, completion: Completion, params: ParamsLike = None) -> Completion:
         """Carry an aborted completion on to its end.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import copy, deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from endstop.chat.bridge import MovedMessageError
@@ -13,8 +13,16 @@ from endstop.contract.completion import Completion
 from endstop.contract.errors import PromptError, SettingError
 from endstop.contract.names import quote
 from endstop.contract.params import ParamsLike
+from endstop.contract.replay import Experts, KeptSets
 from endstop.contract.request import Messages, Prompt, Request
-from endstop.sessions.turns import Trajectory, Turn, TurnTree, goes_on_from
+from endstop.sessions.turns import (
+    Trajectory,
+    Turn,
+    TurnTree,
+    goes_on_from,
+    kept_sets_of,
+    routed_experts_of,
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,8 @@ class TokenSequence:
     loss_mask: list[int]
     logprobs: list[float] | None
     prompt_length: int
+    kept_sets: KeptSets | None = None
+    routed_experts: Experts | None = field(default=None, compare=False)
 
 
 class Conversation:
@@ -73,8 +83,20 @@ class Conversation:
     def sequences(self) -> list[TokenSequence]:
         """Each sampled token is in the loss of exactly one. The last is the current one."""
         logprobs = None if self.logprobs is None else self.logprobs[:]
-        current = TokenSequence(self.token_ids[:], self.loss_mask[:], logprobs, self.prompt_length)
+        lists = self.token_ids[:], self.loss_mask[:], logprobs
+        current = TokenSequence(*lists, self.prompt_length, self.kept_sets, self.routed_experts)
         return [*self._earlier, current]
+
+    @property
+    def kept_sets(self) -> KeptSets | None:
+        """With a count for each of `token_ids`, which is 0 wherever the mask is."""
+        in_loss = [turn for turn in self._turns() if turn.start >= self.prompt_length]
+        return kept_sets_of(in_loss, len(self.token_ids))
+
+    @property
+    def routed_experts(self) -> Experts | None:
+        """[len(token_ids) - 1, layers, top_k], with -1 for what the model has not seen yet."""
+        return routed_experts_of(self._turns(), len(self.token_ids))
 
     @property
     def trajectories(self) -> list[Trajectory]:
@@ -136,9 +158,17 @@ class Conversation:
         arrived = completion.timing.arrived if hasattr(completion, "timing") else None
         sample = hash(tuple(sampled)), completion.index, completion.seed, arrived
         if sample not in self._turn_numbers:
-            parent = self._last[0] if goes_on_from(self.token_ids, self._last[1]) else None
-            self._turn_numbers[sample] = self._tree.add(Turn.of(completion, parent), sampled)
+            parent = self._parent()
+            end = 0 if parent is None else self._tree.turns[parent].end
+            turn = Turn.of(completion, parent, parent_end=end)
+            self._turn_numbers[sample] = self._tree.add(turn, sampled)
         self._last = self._turn_numbers[sample], sampled
+
+    def _parent(self) -> int | None:
+        return self._last[0] if goes_on_from(self.token_ids, self._last[1]) else None
+
+    def _turns(self) -> list[Turn]:
+        return [self._tree.turns[number] for number in self._tree.path(self._parent())]
 
     def _begin(self, token_ids: list[int]) -> None:
         self.token_ids, self.prompt_length = token_ids, len(token_ids)

@@ -16,6 +16,7 @@ from endstop.contract.completion import Completion, Delta
 from endstop.contract.params import ParamsLike
 from endstop.contract.request import Prompts
 from endstop.loop_thread import LoopThread
+from endstop.score import Continuations, Score
 
 
 class Stream:
@@ -139,6 +140,16 @@ class LLM:
             return self._llm.stream(prompts, params, **settings)
 
         return Stream(self, self._thread.run(on_the_loop()))
+
+    def score(
+        self,
+        prompts: Prompts,
+        continuations: Continuations,
+        params: ParamsLike = None,
+        **settings: Any,
+    ) -> list[Score]:
+        """See `AsyncLLM.score`."""
+        return self._thread.run(self._llm.score(prompts, continuations, params, **settings))
 
     def resume(self, completion: Completion, params: ParamsLike = None) -> Completion:
         """See `AsyncLLM.resume`."""

@@ -10,6 +10,8 @@ import importlib.machinery
 import sys
 import types
 
+from testbed.amender import Amender
+
 ABSENT = {"torchvision", "sgl_kernel", "sglang.srt.multimodal.exact_gpu_image_preprocess"}
 
 
@@ -113,7 +115,12 @@ def pin_no_memory(module):
     module.torch.tensor = lambda *arguments, pin_memory=False, **rest: tensor(*arguments, **rest)
 
 
+def register_no_host_memory(module):
+    module._cuda_host_register = lambda *arguments: None
+
+
 AFTER_IMPORT = {
+    "sglang.srt.mem_cache.pool_host.common": register_no_host_memory,  # for routed experts
     "sglang.srt.layers.logits_processor": pin_no_memory,  # 0.5, for prompt logprobs
     "sglang.srt.constrained.xgrammar_backend": mask_with_torch,  # 0.5
     "sglang.srt.configs.utils": register_no_image_processors,  # 0.5
@@ -124,19 +131,4 @@ AFTER_IMPORT = {
 }
 
 
-class Amender(importlib.abc.MetaPathFinder):
-    def find_spec(self, name, path=None, target=None):
-        spec = name in AFTER_IMPORT and importlib.machinery.PathFinder.find_spec(name, path)
-        if not spec:
-            return None
-        execute = spec.loader.exec_module
-
-        def execute_and_amend(module):
-            execute(module)
-            AFTER_IMPORT[name](module)
-
-        spec.loader.exec_module = execute_and_amend
-        return spec
-
-
-sys.meta_path[:0] = [Finder(), Amender()]
+sys.meta_path[:0] = [Finder(), Amender(AFTER_IMPORT)]

@@ -154,7 +154,7 @@ def test_no_layout_of_a_stream_loses_or_doubles_a_token(layout, is_known):
         stream = list(events(layout, ids, ends, False, with_logprobs))
         stream[-1:] = list(events(layout, ids, ends, abort, with_logprobs))[-1:]
         for event in stream:
-            wire.read(event, reading, streaming)
+            wire.read(event, reading, streaming, None)
         got = reading.chunk.token_ids
         # An abort that names only its last id, with no logprobs, may leave a true beginning.
         assert got == (ids[: len(got)] if abort and not with_logprobs else ids)

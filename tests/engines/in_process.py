@@ -1,6 +1,7 @@
 """Runs in an engine's own environment: in_process.py ENGINE PROBE_FOLDER."""
 
 import asyncio
+import os
 import sys
 import threading
 
@@ -97,6 +98,19 @@ def sglang_started_by_endstop(folder):
 
         engine.async_generate = counting
         check_cache_salt(llm, lambda: sum(hits))
+
+
+def vllm_with_the_plugin(folder):
+    os.environ["ENDSTOP_PLUGIN"] = "1"
+    with LLM(folder, "vllm", max_model_len=launch.CONTEXT, **launch.VLLM_OPTIONS) as llm:
+        check(llm, set())
+
+
+def sglang_with_the_plugin(folder):
+    os.environ["ENDSTOP_PLUGIN"] = "1"
+    options = launch.SGLANG_OPTIONS | {"incremental_streaming_output": True}
+    with LLM(folder, "sglang", max_model_len=launch.CONTEXT, **options) as llm:
+        check(llm, set())
 
 
 def trtllm(folder):

@@ -11,6 +11,8 @@ from testbed import launch
         ("vllm", "vllm"),
         ("sglang", "sglang"),
         ("sglang", "sglang_started_by_endstop"),
+        ("vllm", "vllm_with_the_plugin"),
+        ("sglang", "sglang_with_the_plugin"),
         ("trtllm", "trtllm"),
         ("megatron", "megatron"),
         ("megatron-0.19", "megatron"),

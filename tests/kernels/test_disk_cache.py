@@ -5,7 +5,7 @@ import shutil
 import numba
 import pytest
 
-from endstop.kernels import disk_cache
+from endstop.kernels import disk_cache, triton_cache
 
 KERNEL = "from endstop.kernels.cpu import serial\n@serial\ndef double(x):\n    return 2 * x\n"
 
@@ -43,5 +43,5 @@ def test_triton_gets_a_folder_that_it_can_write(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "home" / "cache"))
     with pytest.raises(NotADirectoryError):
         FileCacheManager("key")
-    with disk_cache.give_triton_a_folder.__wrapped__():
+    with triton_cache.give_triton_a_folder.__wrapped__():
         assert os.path.isfile(FileCacheManager("key").put(b"code", "kernel"))

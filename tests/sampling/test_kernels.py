@@ -54,11 +54,15 @@ def random_row(rng, size):
         min_p=rng.choice([0, 0, 0.05, 1]),
         logprobs=rng.choice([None, 0, 4]),
         logprobs_mode=rng.choice(["raw", "tempered", "processed"]),
+        return_kept_sets=rng.random() < 0.4,
         **rng.choice([{}, {}, {"logit_bias": {0: 3}}, {"repetition_penalty": 1.3}]),
     )
     allowed = np.arange(size) % 3 == 1 if rng.random() < 0.15 else None
     history = rng.choices(range(size), k=4)
-    return Row(resolve(params), rng.getrandbits(64), rng.randrange(99), history, allowed=allowed)
+    row = Row(resolve(params), rng.getrandbits(64), rng.randrange(99), history, allowed=allowed)
+    if params.logprobs is not None and params.temperature > 0.1 and rng.random() < 0.3:
+        row.forced = rng.randrange(size)
+    return row
 
 
 @pytest.mark.parametrize("size", [1, 2, 255, 257, 4099, *([] if INTERPRETED else [50_257])])
@@ -79,6 +83,7 @@ def test_the_sampler_equals_the_reference(kernels, size):
             continue
         assert draw.token_id == expected.token_id, row
         assert draw.logprob == pytest.approx(expected.logprob, abs=2e-4), row
+        assert draw.kept_set == expected.kept_set, row
         tops = [list((each.top_logprobs or {}).values()) for each in (draw, expected)]
         assert tops[0] == pytest.approx(tops[1], abs=2e-4, rel=1e-4), row
 

@@ -150,7 +150,7 @@ def test_export_from_a_file_and_from_a_server(endstop, tmp_path):
     assert endstop("export", path, "-o", output).status == 0
     for row, expected in zip(parquet.read_table(output).to_pylist(), rows, strict=True):
         [found], [wanted] = row.pop("turns"), expected.pop("turns")
-        assert row == expected
+        assert row == expected | {"kept_sets": None, "routed_experts": None}
         assert json.loads(found["settings"]) == wanted["settings"]
         assert (found["stop_reason"] or found["stop_token_id"]) == wanted["stop_reason"]
         assert found["seed"] in (wanted["seed"], -1)

@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 
 from aiohttp import web
 
+from endstop.backends.outside import plugin_wire
 from endstop.diagnose.probe import PERIOD
 
 _CONTROL_ROUTES = "is_paused|pause|resume|collective_rpc|reset_prefix_cache|.*weight_.*"
@@ -44,6 +45,8 @@ class FakeVllm:
         self.first_version, self.tells_boot = None, True
         self.has_dev_routes, self.sessions = True, []
         self.is_routed = False  # it then lists itself as a router's one worker
+        # The protocol of a plug-in in its front end, and whether its workers have that too.
+        self.plugin, self.gives_records = None, True
         self.reset()
 
     def reset(self):
@@ -96,6 +99,9 @@ class FakeVllm:
         if self.paused == "abort":
             message = "Generation is paused. Please retry after it resumes."
             return web.json_response({"error": {"message": message, "code": 503}}, status=503)
+        if body["token_ids"] == [0] and self.plugin:
+            message = f"{plugin_wire.GREETING} {self.plugin}."
+            return web.json_response({"error": {"message": message}}, status=400)
         if body["token_ids"] == [0]:  # the feature check
             return web.json_response({"choices": []})
         self.requests.append(body)
@@ -123,6 +129,7 @@ class FakeVllm:
             choices = [choice async for choice in self._choices(body)]
             whole = choices[-1] | {"token_ids": [t for c in choices for t in c["token_ids"]]}
             whole["logprobs"] = {"content": [e for c in choices for e in c["logprobs"]["content"]]}
+            whole["sampling_mask"] = [e for c in choices for e in c.get("sampling_mask", ())]
             return web.json_response({"choices": [whole]})
         response, room = web.StreamResponse(), fault[1] if fault else 1 << 60
         await response.prepare(request)
@@ -157,6 +164,8 @@ class FakeVllm:
             logprob = -len(tokens) - self.step / 1000
             row = {"logprob": logprob, "top_logprobs": self._top(token, logprob, params)}
             choice = {"token_ids": [token], "logprobs": {"content": [row]}, "finish_reason": reason}
+            if self.plugin and self.gives_records:
+                choice["sampling_mask"] = [[plugin_wire.RECORD_MARK, token, 0, 0, 0]]
             yield choice | (self._ranges(versions) if reason else {})
             if stops:
                 return

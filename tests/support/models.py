@@ -172,3 +172,21 @@ def smol_with_eos_zero(folder):
     config = json.loads((smol_folder() / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"eos_token_id": 0}))
     return folder
+
+
+@torch.no_grad()
+def plain_routed_experts(model, token_ids):
+    """[tokens, layers, top_k], sorted, from what each router returns. A dense layer has -1."""
+    config, hooks = model.config, []
+    found = torch.full((len(token_ids), config.num_hidden_layers, config.num_experts_per_tok), -1)
+    for number, layer in enumerate(model.model.layers):
+        if router := getattr(layer.mlp, "gate", None) or getattr(layer.mlp, "router", None):
+
+            def keep(module, inputs, outputs, number=number):
+                [found[:, number]] = [each for each in outputs if not each.is_floating_point()]
+
+            hooks.append(router.register_forward_hook(keep))
+    model(torch.tensor([token_ids]), use_cache=False)
+    for hook in hooks:
+        hook.remove()
+    return found.sort().values.numpy()

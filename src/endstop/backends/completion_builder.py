@@ -6,6 +6,7 @@ from typing import Any
 
 from endstop.contract.completion import Completion, Delta, Timing, TopLogprobs
 from endstop.contract.errors import EngineError, PromptError, engine_fault
+from endstop.contract.replay import ExpertRows, KeptSets
 from endstop.contract.sample import Chunk, Sample
 from endstop.contract.stop_matcher import StopMatcher, StopState
 from endstop.contract.support import Verdict
@@ -29,6 +30,7 @@ class CompletionBuilder:
         self._prompt_logprobs: list[float] | None = None
         self._prompt_top_logprobs: list[TopLogprobs] | None = None
         self._extra: dict[str, Any] = {}
+        self._earlier_experts: list[ExpertRows] = []  # from prefills, oldest first
         self._timing = Timing(time.monotonic())
 
     def restore(self, aborted: Completion) -> None:
@@ -39,7 +41,10 @@ class CompletionBuilder:
         columns = aborted.token_ids, aborted.logprobs, aborted.top_logprobs
         prompt_columns = aborted.prompt_logprobs, aborted.prompt_top_logprobs
         inserted: list[bool | None] = [not sampled for sampled in aborted.loss_mask]
-        self.add(Chunk(*columns, *prompt_columns, aborted.extra, inserted=inserted))
+        chunk = Chunk(*columns, *prompt_columns, aborted.extra, inserted=inserted)
+        chunk.kept_sets = [*aborted.kept_sets.split()] if aborted.kept_sets else None
+        self._earlier_experts += filter(None, [ExpertRows.stored_in(aborted.extra)])
+        self.add(chunk)
 
     def remainder(self) -> Sample:
         """The sample, with what is recorded as its output so far."""
@@ -67,6 +72,9 @@ class CompletionBuilder:
         except PromptError as error:
             raise EngineError(f"{error} Is the engine serving another model?") from None
         check_logprobs(chunk, params.logprobs)
+        if (earlier := chunk.earlier_experts) is not None and len(earlier):
+            end = len(self.sample.prompt_token_ids) + len(self._columns.token_ids) - 1
+            self._earlier_experts.append(ExpertRows(end - len(earlier), earlier))
         self._columns.extend(chunk)
         self._note_time(chunk)
         if self.matcher.finish_reason:
@@ -101,6 +109,7 @@ class CompletionBuilder:
         assert matcher.finish_reason is not None
         whole, versions = self._delta(matcher.text, 0), self._columns.version_ranges()
         by_position = {"weight_versions": versions, "inserted": whole.inserted}
+        by_position |= self._replay_data(len(whole.token_ids))
         completion = Completion(
             **{name: getattr(whole, name) for name in _IN_DELTAS_TOO},
             finish_reason=matcher.finish_reason,
@@ -117,6 +126,18 @@ class CompletionBuilder:
         if sample.reply:
             completion.reply_reader = sample.reply
         return completion
+
+    def _replay_data(self, count: int) -> dict[str, Any]:
+        params, columns, data = self.sample.params, self._columns, {}
+        if params.return_kept_sets:
+            data["kept_sets"] = KeptSets.of((columns.kept_sets or [None] * count)[:count])._asdict()
+        # A token's own row is the one that its logprob came from, and a later prefill may differ.
+        last = len(self.sample.prompt_token_ids) - 1
+        own = ExpertRows.runs(last, columns.routed_experts or [])
+        if parts := [*own, *self._earlier_experts]:
+            start = min(params.routed_experts_start, last)
+            data["routed_experts"] = ExpertRows.joined(parts, start, last + count).to_dict()
+        return data
 
     def _note_time(self, chunk: Chunk) -> None:
         """A lease begins with a chunk that has no tokens."""

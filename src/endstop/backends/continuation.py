@@ -82,6 +82,7 @@ class Lease:
     """A sample's turn on one engine. For a plain `Backend`, that is one call of `generate`."""
 
     plans_legs = False  # whether legs end by design, and so at the same places in a replay
+    verdicts: Sequence[Verdict] = ()  # of the pool that it is from
     rejected: Sequence[int] = ()  # the banned tokens that have come for the next position
 
     def __init__(self, backend: Backend, job: Job) -> None:
@@ -103,6 +104,11 @@ class LeasingBackend(Backend, ABC):
     """A backend that hands out its own leases, and whose failures are retried."""
 
     retries: Retries
+
+    @property
+    def forced_modes(self) -> Sequence[str]:
+        """With the plug-in. Raw logprobs come quicker as a prompt's."""
+        return ("tempered", "processed") if self.replays_seeds else ()
 
     @abstractmethod
     def lease(self, job: Job) -> AbstractAsyncContextManager[Lease]:
@@ -135,10 +141,11 @@ async def continuation(
     """
     sample, output = job.sample, list(job.sample.output_token_ids)
     seed = own_seed = sample.params.seed
-    # Most engines restart their noise with each request, so each leg needs a seed of its own.
-    derives_seeds = sample.params.temperature > 0 and not backend.replays_seeds
     interrupted, back_off = bool(output) and not planned, None
     while True:
+        # Most engines restart their noise with each request, so each leg needs a seed of its own.
+        replays_seeds = backend.replays_seeds
+        derives_seeds = sample.params.temperature > 0 and not replays_seeds
         if interrupted and derives_seeds and own_seed is not None:
             seed = resume_seed(own_seed, len(output))
         start = leg_start = len(output)
@@ -149,7 +156,11 @@ async def continuation(
             await job.grammar.catch_up(output)
         try:
             async with lease_from(backend, replace(job, sample=rest, strict=strict)) as lease:
-                yield Chunk([], verdicts=await lease.review(), reseeded=seed != own_seed)
+                if replays_seeds and not backend.replays_seeds:
+                    interrupted = bool(output)
+                    continue  # it has just been found restarted without the plug-in
+                verdicts = [*await lease.review(), *lease.verdicts]
+                yield Chunk([], verdicts=verdicts, reseeded=seed != own_seed)
                 while True:
                     leg_start, redraws, leg_seed = len(output), len(lease.rejected), seed
                     if derives_seeds and seed is not None and (leg_start or redraws):

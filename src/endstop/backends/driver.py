@@ -17,6 +17,7 @@ from endstop.contract.errors import (
     RefusedError,
     as_engine_errors,
 )
+from endstop.contract.limits import MAX_KEPT_IDS
 from endstop.contract.message import Message, MessageStream
 from endstop.contract.support import Support, Verdict
 from endstop.contract.vocabulary import Vocabulary
@@ -27,6 +28,12 @@ from endstop.off_loop import off_loop
 DeltaSink = Callable[[Delta], None]
 _JUDGING_SECONDS_AFTER_ABORT = 5.0  # or each of `n` might use up a validation's budget in turn
 _MOST_ABORTS_IN_A_ROW, _SECONDS_AFTER_AN_ABORT = 8, 0.25
+_TOO_MANY_KEPT = Verdict(
+    "return_kept_sets",
+    Support.APPROXIMATE,
+    f"a token was drawn from over {MAX_KEPT_IDS:,} ids, so its count is 0",
+    f"give a top_k of at most {MAX_KEPT_IDS:,}",
+)
 
 
 class Driver:
@@ -100,6 +107,8 @@ class Driver:
                     for verdict in (*chunk.verdicts, *grammar_verdicts):
                         self._act_on(verdict, builder)
                     grammar_verdicts = []
+                if chunk.kept_sets and None in chunk.kept_sets:
+                    self._act_on(_TOO_MANY_KEPT, builder)
                 delta = builder.add(chunk)
                 if builder.matcher.finish_reason:
                     return

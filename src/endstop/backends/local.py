@@ -32,6 +32,7 @@ class LocalBackend:
 
     name = "local"
     replays_seeds = True
+    forced_modes = ("raw", "tempered", "processed")
 
     def __init__(self, opening: Opening) -> None:
         if opening.url is not None:
@@ -52,6 +53,9 @@ class LocalBackend:
             return [Verdict("beam_width", Support.REFUSED, "a search cannot resume", "start anew")]
         if params.extra:
             return [Verdict("extra", Support.REFUSED, "it has no settings of its own", "drop it")]
+        if params.return_routed_experts and not self.thread.engine.routing.is_on:
+            reason = "this model has no experts, or does not show which it chooses"
+            return [Verdict("return_routed_experts", Support.REFUSED, reason, "leave it out")]
         return [Verdict(name, Support.NATIVE) for name in params.given()]
 
     def generate(self, job: Job) -> AsyncGenerator[Chunk, None]:

@@ -1,6 +1,6 @@
 """What a backend is: token ids in, token ids and logprobs out. It never handles text."""
 
-from collections.abc import AsyncGenerator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -45,7 +45,7 @@ class Backend(Protocol):
     context_length: int  # known once started
     # Whether a token's noise depends only on the seed and its position. Then every sample is
     # given a seed, and a resumed one comes out as if it had not been interrupted.
-    replays_seeds: bool
+    replays_seeds: bool  # known once started
 
     async def start(self) -> None:
         """Get ready for requests. Called before the first one, and again only if it fails."""
@@ -96,6 +96,15 @@ class Operable(Protocol):
 
     async def declare_update(self, version: str) -> None:
         """Someone else has changed the weights. Label later tokens, and drop the prefix cache."""
+
+
+@runtime_checkable
+class Forcible(Protocol):
+    """A backend that takes a sample's `forced_token_ids` in place of its own draws."""
+
+    @property
+    def forced_modes(self) -> Sequence[str]:
+        """The logprob modes that are best scored in this way."""
 
 
 def updatable(backend: Backend) -> Updatable:

@@ -104,6 +104,11 @@ class Checkpoint(Vocabulary):
             return max(stated, int(original * rope["factor"]))
         return stated if stated and stated > 0 else None
 
+    @property
+    def routing_shape(self) -> tuple[int, int]:
+        """A MoE model's layers, and the experts that each chooses for a token."""
+        return self._text_config["num_hidden_layers"], self._text_config["num_experts_per_tok"]
+
     def usable_context(self, max_model_len: int | None) -> int:
         """The context length to run with, given the user's limit."""
         stated = self.context_length

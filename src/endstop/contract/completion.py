@@ -1,15 +1,24 @@
 """What generation returns."""
 
+import math
+from collections.abc import Iterable
 from copy import copy
 from dataclasses import InitVar, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal
 
 from endstop.contract.message import Message, ReplyReader
 from endstop.contract.params import SamplingParams
+from endstop.contract.replay import ExpertRows, Experts, KeptSets
 from endstop.contract.values import LogprobsMode
 
 FinishReason = Literal["stop", "length", "repetition", "abort"]
 TopLogprobs = dict[int, float]  # by token id, likeliest first
+
+
+def ranked(token_ids: Iterable[int], logprobs: Iterable[float]) -> TopLogprobs:
+    """The lowest id comes first among ties, and tokens with no mass are left out."""
+    pairs = sorted(zip(token_ids, logprobs, strict=True), key=lambda pair: (-pair[1], pair[0]))
+    return {token: logprob for token, logprob in pairs if logprob > -math.inf}
 
 
 @dataclass(slots=True)
@@ -74,6 +83,17 @@ class Completion(_BesideTheRecord):
     def inserted(self) -> list[int]:
         """The positions in `token_ids` of ids that were not sampled: a thinking budget's closer."""
         return list(self.extra.get("inserted", ()))
+
+    @property
+    def kept_sets(self) -> KeptSets | None:
+        """With `return_kept_sets`: the ids that each token was drawn from."""
+        return KeptSets(**self.extra["kept_sets"]) if "kept_sets" in self.extra else None
+
+    @property
+    def routed_experts(self) -> Experts | None:
+        """With `return_routed_experts`: [prompt and output - 1, layers, top_k]; -1 is unknown."""
+        rows = ExpertRows.stored_in(self.extra)
+        return ExpertRows.joined([rows], 0, rows.end).experts if rows else None
 
     @property
     def loss_mask(self) -> list[int]:

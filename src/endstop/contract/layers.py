@@ -16,6 +16,7 @@ from endstop.contract.params import (
 )
 
 _ADD_UP = settings_of_kind(Kind.STOP)
+_NOT_WITH_BEAMS = {*ABOVE_THE_BACKEND, *settings_of_kind(Kind.REPLAY)} - {"constraint_scope"}
 
 
 def stack(*layers: SamplingParams) -> SamplingParams:
@@ -33,11 +34,13 @@ def resolve(*layers: SamplingParams) -> SamplingParams:
         settings["temperature"] = 0.0
     if settings.get("temperature") == 0:
         _drop(settings, FILTERS)
+    if not settings.get("return_routed_experts"):
+        _drop(settings, ["routed_experts_start"])
     params = SamplingParams(**{k: v for k, v in settings.items() if not is_neutral(k, v)})
     if params.n > params.beam_width > 1:
         raise SettingError(f"n ({params.n}) is above beam_width ({params.beam_width}). Raise that.")
     if params.beam_width > 1:
-        for name in params.given().keys() & set(ABOVE_THE_BACKEND) - {"constraint_scope"}:
+        for name in params.given().keys() & _NOT_WITH_BEAMS:
             raise SettingError(f"Beam search cannot go with {name}. Leave one of them out.")
     return params
 

@@ -13,4 +13,5 @@ MAX_SCHEMA_DEPTH = 64
 MAX_CHAT_DEPTH = 150  # levels of JSON in a message, a tool or a call's arguments
 MAX_LOGIT_BIAS = 100.0
 MAX_CACHE_SALT_BYTES = 4096
+MAX_KEPT_IDS = 16_384  # in one token's kept set
 MAX_PATTERN_SIZE = 4096  # of repetition_detection

@@ -19,6 +19,8 @@ OTHER_SPELLINGS = {
     "stop_strings": "stop",
     "thinking_token_budget": "thinking_budget",  # vLLM
     "max_thinking_tokens": "thinking_budget",  # SGLang
+    "return_sampling_mask": "return_kept_sets",  # SGLang
+    "routed_experts_prompt_start": "routed_experts_start",  # vLLM
 }
 # Other libraries' names, which are too far from ours for a "Did you mean" to find.
 _INSTEAD = {
@@ -57,6 +59,7 @@ class Kind(Enum):
     CACHE = auto()  # changes what the prefix cache shares, never the sampling
     REASONING = auto()  # this and the next are upheld above the backend, which never sees them
     REPETITION = auto()
+    REPLAY = auto()  # data for a trainer; it never changes the sampling
     EXTRA = auto()
 
 
@@ -136,6 +139,12 @@ class SamplingParams(BaseModel):
     """Close the reasoning after this many tokens of it. -1 means off."""
     repetition_detection: Annotated[values.RepetitionDetection | None, Kind.REPETITION] = None
     """End a sequence that repeats itself: max_pattern_size, min_pattern_size and min_count."""
+    return_kept_sets: Annotated[Switch, Kind.REPLAY] = False
+    """Record the ids that the filters and bans left for each draw."""
+    return_routed_experts: Annotated[Switch, Kind.REPLAY] = False
+    """Record the experts that each token went through, in a MoE model."""
+    routed_experts_start: Annotated[Integer, Field(ge=0), Kind.REPLAY] = 0
+    """Leave out the routed experts of this many prompt tokens, which an earlier turn gave."""
 
     def __init__(self, /, **settings: Any) -> None:
         try:

@@ -10,6 +10,7 @@ from endstop.contract.message import ReplyReader
 from endstop.contract.model_input import ModelInput
 from endstop.contract.params import SamplingParams
 from endstop.contract.reasoning import PromptReasoning
+from endstop.contract.replay import Experts
 from endstop.contract.support import Verdict
 from endstop.contract.token_columns import TokenColumns
 
@@ -30,6 +31,7 @@ class Sample:
     reply: ReplyReader | None = field(default=None, compare=False, repr=False)
     session: str | None = None  # samples that have the same one stay on one replica
     outlives_aborts: bool = False  # whether it goes on when the engine itself aborts it
+    forced_token_ids: tuple[int, ...] = ()  # the whole output, to be scored and not drawn
     # Derived from the fields above. A request's samples share it, so the prompt is hashed once.
     model_input: ModelInput = field(default=ModelInput([]), compare=False, repr=False)
 
@@ -48,6 +50,15 @@ class Sample:
         """The budget, counting the tokens already generated."""
         assert self.params.max_tokens is not None
         return self.params.max_tokens
+
+    @property
+    def first_expert_row(self) -> int:
+        """The first position whose routed experts are wanted. A resumed sample has its prompt's."""
+        last = len(self.prompt_token_ids) - 1
+        return last if self.output_token_ids else min(self.params.routed_experts_start, last)
+
+    def forced_at(self, position: int) -> int | None:
+        return self.forced_token_ids[position] if position < len(self.forced_token_ids) else None
 
     def may_stop(self, output: Sequence[int]) -> bool:
         """Whether the token after `output` is past `min_tokens`."""
@@ -74,6 +85,13 @@ class Chunk(TokenColumns):
     verdicts: Sequence[Verdict] = ()  # on these tokens and the later ones
     reseeded: bool = False  # from here on, the sample's own seed does not replay it
     started_at: float | None = None  # by `time.monotonic`, when it left the engine's own queue
+    # Routed experts, [positions, layers, top_k], up to where the first token's own row begins.
+    earlier_experts: Experts | None = None
+
+    def set_routed_experts(self, rows: Experts) -> None:
+        """`rows` end with that of the last token's draw."""
+        earlier = len(rows) - len(self.token_ids)
+        self.earlier_experts, self.routed_experts = rows[:earlier], list(rows[earlier:])
 
     def head(self, count: int) -> "Chunk":
         """The first `count` tokens. How the request ended after them no longer applies."""

@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Any, Self
 
 from endstop.contract.completion import TopLogprobs
+from endstop.contract.replay import Experts, KeptSet
 
 VersionRange = dict[str, Any]  # `{"version", "start", "end"}`, counted in output tokens
 
@@ -22,6 +23,9 @@ class TokenColumns:
     top_logprobs: list[TopLogprobs] | None = None
     weight_versions: list[str | None] | None = field(default=None, kw_only=True)  # None: unknown
     inserted: list[bool | None] | None = field(default=None, kw_only=True)  # true if not sampled
+    kept_sets: list[KeptSet] | None = field(default=None, kw_only=True)
+    # [layers, top_k] of the position before the token, whose logits it was drawn from
+    routed_experts: list[Experts | None] | None = field(default=None, kw_only=True)
 
     def sliced(self, start: int, stop: int | None = None) -> Self:
         columns = {name: getattr(self, name) for name in _COLUMNS}

@@ -12,6 +12,7 @@ from endstop.engine.engine import Engine
 from endstop.engine.model import load_model
 from endstop.engine.options import EngineOptions
 from endstop.engine.pages import PagePool
+from endstop.engine.routing import RoutingLog
 from endstop.engine.runner import Runner
 from endstop.engine.runner_choice import choose_runner
 from endstop.engine.weights import WeightTable
@@ -48,7 +49,8 @@ def build_engine(checkpoint: Checkpoint, options: EngineOptions, context_length:
         drafter = DraftModel(runners[1], page_count, draft.usable_context(None), vocab_size)
     pool = PagePool(page_count, shares_prefixes=runners[0].name == "packed")
     usable = min(room, context_length)
-    return Engine(checkpoint, options, runners[0], weights, pool, drafter, model.device, usable)
+    parts = runners[0], weights, pool, drafter, RoutingLog(model, page_count)
+    return Engine(checkpoint, options, *parts, model.device, usable)
 
 
 def _draft_checkpoint(checkpoint: Checkpoint, options: EngineOptions) -> Checkpoint | None:

@@ -52,14 +52,14 @@ class PagedAttention:
         slots: list[int] = []
         queries: list[tuple[int, int, int]] = []
         for number, span in enumerate(spans):
-            positions, pages = range(span.start, span.stop), span.sequence.pages
+            positions = range(span.start, span.stop)
             if in_place and len(positions) <= _LONGEST_IN_PLACE:
                 queries += [(token, at, number) for token, at in enumerate(positions, len(slots))]
             elif len(positions) == 1:
                 decoding.append((len(slots), span))
             else:
                 self._groups.append(self._group([(len(slots), span)]))
-            slots += [pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in positions]
+            slots += span.sequence.slots(span.start, span.stop)
         decoding.sort(key=lambda each: -each[1].stop)
         while decoding:
             count = max(1, _MAX_PADDED_TOKENS // decoding[0][1].stop)

@@ -20,6 +20,7 @@ from endstop.engine.drafts import Drafter
 from endstop.engine.mask_turn import MaskTurn
 from endstop.engine.options import EngineOptions
 from endstop.engine.pages import PagePool
+from endstop.engine.routing import RoutingLog
 from endstop.engine.runner import Runner
 from endstop.engine.scheduler import Scheduler
 from endstop.engine.sequence import Sequence, Span
@@ -54,10 +55,11 @@ class Engine:
         weights: WeightTable,
         pool: PagePool,
         drafter: Drafter | None,
+        routing: RoutingLog,
         device: torch.device,
         context_length: int,
     ) -> None:
-        self.runner, self.context_length = runner, context_length
+        self.runner, self.routing, self.context_length = runner, routing, context_length
         limits = options.max_batch_tokens, options.max_sequences
         self.scheduler = Scheduler(pool, *limits, runner.splits_prompts)
         self.steps = 0
@@ -105,7 +107,10 @@ class Engine:
             span.sequence.started_at = span.sequence.started_at or now
         try:
             work = self._prepare(spans, turn)
-            outcomes = self._sample(work, self.runner.run(spans))
+            self.routing.begin_step()
+            logits = self.runner.run(spans)
+            self.routing.store(spans)
+            outcomes = self._sample(work, logits)
         except Exception as error:  # such as running out of memory; the next step may fit
             self._pool.forget_prefixes()
             failure = EngineError(f"The model failed: {type(error).__name__}: {error}")
@@ -164,16 +169,21 @@ class Engine:
         return work
 
     def _drafts(self, spans: list[Span[Sequence]]) -> dict[Sequence, list[int]]:
-        if self._drafter is None:
-            return {}
-        wanted, spare = {}, self.scheduler.spare_tokens
+        """Tokens that are to be scored are a draft that is always right, so they run as prefill."""
+        wanted, forced, spare = {}, {}, self.scheduler.spare_tokens
         for span in spans:
             sequence, sample = span.sequence, span.sequence.sample
-            left = sample.max_tokens - len(sequence.output_token_ids) - 1
-            count = min(self._draft_tokens, left, spare)
-            if count > 0 and span.reaches_the_end and sample.params.beam_width == 1:
-                wanted[sequence], spare = count, spare - count
-        return self._drafter.propose(wanted)
+            done = len(sequence.output_token_ids)
+            count = min(sample.max_tokens - done - 1, spare)
+            if count <= 0 or not span.reaches_the_end or sample.params.beam_width > 1:
+                continue
+            if sample.forced_token_ids and self.runner.splits_prompts:
+                forced[sequence] = list(sample.forced_token_ids[done : done + count])
+                spare -= count
+            elif self._drafter:
+                wanted[sequence] = min(self._draft_tokens, count)
+                spare -= wanted[sequence]
+        return forced | (self._drafter.propose(wanted) if self._drafter else {})
 
     def _keep(
         self, work: _Work, drawn: list[Draw | SamplingError], judgement: list[int]
@@ -188,6 +198,10 @@ class Engine:
         if not sequence.output_token_ids and sequence.sample.params.prompt_logprobs is not None:
             chunk.prompt_logprobs = sequence.prompt_logprobs
             chunk.prompt_top_logprobs = sequence.prompt_top_logprobs
+        if sequence.sample.params.return_kept_sets:
+            chunk.kept_sets = [draw.kept_set for draw in draws]
+        if sequence.sample.params.return_routed_experts:
+            self._add_routed_experts(chunk, sequence)
         try:
             for token in chunk.token_ids:
                 sequence.append(token)
@@ -201,6 +215,12 @@ class Engine:
             self.remove(sequence)
             chunk.finished = work.error is None
         return [(sequence, chunk)] if draws or chunk.finished else []
+
+    def _add_routed_experts(self, chunk: Chunk, sequence: Sequence) -> None:
+        sample, last = sequence.sample, len(sequence.token_ids) - 1
+        is_first = len(sequence.output_token_ids) == len(sample.output_token_ids)
+        start = sample.first_expert_row if is_first else last
+        chunk.set_routed_experts(self.routing.read(sequence, start, last + len(chunk.token_ids)))
 
     def _offer(
         self,

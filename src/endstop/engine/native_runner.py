@@ -46,7 +46,7 @@ class NativeRunner:
         # LongRoPE changes every position's angles once a sequence outgrows its short context.
         stale = self._rope_switch is not None and span.start <= self._rope_switch < span.stop
         if stale or sequence.native_cache is None:
-            sequence.native_cache, token_ids = None, sequence.token_ids[: span.stop]
+            sequence.native_cache, token_ids = None, sequence.token_ids[: span.start] + token_ids
         cache = sequence.native_cache
         logits, sequence.native_cache = self._forward(token_ids, cache, span.logit_count)
         return logits

@@ -8,6 +8,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from endstop.contract.completion import TopLogprobs
 from endstop.contract.errors import SamplingError
+from endstop.contract.model_input import PAGE_TOKENS
 from endstop.contract.sample import Sample
 from endstop.contract.stop_automaton import stop_automaton
 from endstop.contract.vocabulary import Vocabulary
@@ -29,6 +30,13 @@ class Tokens:
         self.pages: list[int] = []
         self.page_keys: list[bytes] = []  # of its first pages, those that others may share
         self.native_cache: Any = None
+
+    def slots(self, start: int, stop: int) -> list[int]:
+        """Where these positions are in the cache."""
+        pages = self.pages
+        return [
+            pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in range(start, stop)
+        ]
 
 
 _Of = TypeVar("_Of", bound=Tokens, covariant=True)
@@ -100,7 +108,8 @@ class Sequence(Tokens):
         cursor = self.cursor.fork() if self.cursor and draft else None
         with suppress(SamplingError):  # a dead end matters only if the sequence really gets there
             for token in draft:
-                if token in self.sample.ending_ids or token in rows[-1].banned:
+                is_banned = token in rows[-1].banned and not self.sample.forced_token_ids
+                if token in self.sample.ending_ids or is_banned:
                     break
                 if cursor and not (cursor.try_consume(token) and turn.has_mask(cursor)):
                     break
@@ -135,4 +144,5 @@ class Sequence(Tokens):
             output_token_ids=output,
             banned=sample.banned_after(output),
             allowed=cursor.allowed(sample.may_stop(output)) if cursor else None,
+            forced=sample.forced_at(len(output)),
         )

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from endstop.kernels import layout as at
-from endstop.kernels.disk_cache import give_triton_a_folder
+from endstop.kernels.triton_cache import give_triton_a_folder
 
 BLOCK = 4096
 

@@ -1,8 +1,6 @@
-"""Where compiled kernels are kept. Having no place for them costs time, and is never an error."""
+"""Where Numba keeps compiled kernels. Having no such place costs time, and is never an error."""
 
 import logging
-import os
-import tempfile
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -46,17 +44,3 @@ def _say_that_nothing_is_kept() -> None:
         "The CPU kernels cannot be kept on disk, so they are compiled at every start. "
         "Set NUMBA_CACHE_DIR to a folder that can be written."
     )
-
-
-@cache
-def give_triton_a_folder() -> object:
-    """Triton cannot compile without one. A temporary one lasts while this result is cached."""
-    home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
-    usual = os.environ.get("TRITON_CACHE_DIR") or os.path.join(home, ".triton", "cache")
-    with suppress(OSError):
-        os.makedirs(usual, exist_ok=True)
-    if os.access(usual, os.W_OK):
-        return None
-    temporary = tempfile.TemporaryDirectory(prefix="endstop-triton-")
-    os.environ["TRITON_CACHE_DIR"] = temporary.name
-    return temporary

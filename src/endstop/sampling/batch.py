@@ -1,4 +1,4 @@
-"""The batched sampler. Its results stay on the logits' device, and nothing here waits for it."""
+"""The batched sampler. Its results stay on the logits' device, and only kept sets wait for it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from endstop.contract.completion import ranked
 from endstop.contract.errors import ALL_BANNED, NOT_FINITE, SamplingError
 from endstop.contract.params import FILTERS
+from endstop.contract.replay import as_kept_set
 from endstop.kernels import layout as at
 from endstop.sampling.edits import edit_logits, has_edits
 from endstop.sampling.noise import noise_key
@@ -30,6 +33,7 @@ class Draws:
     rows: Sequence[Row]
     results: torch.Tensor  # [rows, 6], as in kernels/layout.py
     tops: dict[int, tuple[torch.Tensor, torch.Tensor]]  # by row: ids and logprobs
+    kept_sets: dict[int, torch.Tensor | tuple[()] | None]  # by row
 
     @property
     def token_ids(self) -> torch.Tensor:
@@ -45,9 +49,9 @@ class Draws:
                 continue
             draw = Draw(int(token), None if row.params.logprobs is None else logprob)
             if number in self.tops:
-                pairs = zip(*(each.tolist() for each in self.tops[number]), strict=True)
-                ranked = sorted(pairs, key=lambda pair: (-pair[1], pair[0]))
-                draw.top_logprobs = {token: value for token, value in ranked if value > -math.inf}
+                draw.top_logprobs = ranked(*(each.tolist() for each in self.tops[number]))
+            kept = self.kept_sets.get(number)
+            draw.kept_set = kept.tolist() if isinstance(kept, torch.Tensor) else kept
             draws.append(draw)
         return draws
 
@@ -63,21 +67,45 @@ def sample_batch(logits: torch.Tensor, rows: Sequence[Row], kernel: SampleKernel
         edit_logits(edited[place].copy_(logits[number]), rows[number], shared)
     table = [x for n, row in enumerate(rows) for x in _settings(row, size, with_edits.get(n, -1))]
     settings = np.array(table, np.float64).reshape(len(rows), at.EDITED_ROW + 1)
-    results = logits.new_zeros(len(rows), at.FLOOR + 1, dtype=torch.float64)
-    if rows:
-        kernel(logits, edited, to_device(settings, logits.device), results)
 
-    tops = {}
+    def run(settings: NDArray[np.float64]) -> torch.Tensor:
+        results = logits.new_zeros(len(rows), at.FLOOR + 1, dtype=torch.float64)
+        if rows:
+            kernel(logits, edited, to_device(settings, logits.device), results)
+        return results
+
+    def logits_in(mode: str, number: int) -> torch.Tensor:
+        is_raw = mode == "raw" or number not in with_edits
+        return logits[number] if is_raw else edited[with_edits[number]]
+
+    draws = Draws(rows, run(settings), {}, {})
     for number, row in enumerate(rows):
-        if row.params.logprobs:
-            is_raw = row.params.logprobs_mode == "raw" or number not in with_edits
-            source = logits[number] if is_raw else edited[with_edits[number]]
-            result = results[number]
-            token_ids = _likeliest_ids(source, min(row.params.logprobs, size))
-            values = source[token_ids]
-            logprobs = (values.double() - result[at.PEAK]) / result[at.SCALE] - result[at.LOG_TOTAL]
-            tops[number] = token_ids, logprobs.masked_fill(values < result[at.FLOOR], -math.inf)
-    return Draws(rows, results, tops)
+        if row.params.logprobs or row.forced is not None:
+            source, result = logits_in(row.params.logprobs_mode, number), draws.results[number]
+            if row.params.logprobs:
+                token_ids = _likeliest_ids(source, min(row.params.logprobs, size))
+                draws.tops[number] = token_ids, _logprobs(source[token_ids], result)
+            if row.forced is not None:
+                result[at.LOGPROB] = _logprobs(source[row.forced], result)
+                result[at.TOKEN].masked_fill_(result[at.TOKEN] >= 0, row.forced)
+
+    draws.kept_sets = {n: () for n, row in enumerate(rows) if row.params.return_kept_sets}
+    cut = [n for n in draws.kept_sets if rows[n].cuts_tokens]
+    # A kernel finds the filters' floor only for a processed logprob.
+    floors = draws.results[:, at.FLOOR]
+    if (settings[cut, at.MODE] != at.PROCESSED).any():
+        settings[cut, at.MODE] = at.PROCESSED
+        floors = run(settings)[:, at.FLOOR]
+    for number in cut:
+        values = logits_in("processed", number)
+        kept = (values >= floors[number]) & (values > -math.inf)
+        draws.kept_sets[number] = as_kept_set(kept.nonzero()[:, 0], size)
+    return draws
+
+
+def _logprobs(values: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    logprobs = (values.double() - result[at.PEAK]) / result[at.SCALE] - result[at.LOG_TOTAL]
+    return logprobs.masked_fill(values < result[at.FLOOR], -math.inf)
 
 
 def _likeliest_ids(logits: torch.Tensor, count: int) -> torch.Tensor:

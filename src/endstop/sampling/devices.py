@@ -3,6 +3,7 @@
 import warnings
 from dataclasses import dataclass
 from functools import cache
+from importlib.util import find_spec
 
 import torch
 
@@ -10,7 +11,6 @@ from endstop.contract.layers import resolve
 from endstop.contract.params import SamplingParams
 from endstop.contract.sample import Sample
 from endstop.contract.vocabulary import Vocabulary
-from endstop.kernels import cpu_finish, cpu_sample
 from endstop.sampling import torch_kernel
 from endstop.sampling.batch import SampleKernel, sample_batch
 from endstop.sampling.finish import Finisher, FinishKernel, Run
@@ -27,12 +27,16 @@ class Kernels:
 
 
 def _sample_on_cpu(*tensors: torch.Tensor) -> None:
+    from endstop.kernels import cpu_sample
+
     lanes = min(len(tensors[0]), torch.get_num_threads())
     cpu_sample.sample_rows(*(each.numpy() for each in tensors), lanes)
 
 
 def _finish_on_cpu(*tensors: torch.Tensor) -> None:
     """For tensors on another device this waits for them, so there it is only a fallback."""
+    from endstop.kernels import cpu_finish
+
     on_host = [each.cpu() for each in tensors]
     cpu_finish.judge_runs(*(each.numpy() for each in on_host))
     tensors[-1].copy_(on_host[-1])
@@ -44,7 +48,14 @@ FALLBACK = Kernels(torch_kernel.sample_rows, _finish_on_cpu)
 
 @cache
 def kernels_for(device: torch.device) -> Kernels:
-    return CPU if device.type == "cpu" else checked_triton_kernels(device)
+    if device.type != "cpu":
+        return checked_triton_kernels(device)
+    return CPU if _has_numba() else FALLBACK
+
+
+def _has_numba() -> bool:
+    """Another engine's environment may lack it. Only the embedded engine needs a finish kernel."""
+    return find_spec("numba") is not None
 
 
 def checked_triton_kernels(device: torch.device) -> Kernels:
@@ -53,7 +64,8 @@ def checked_triton_kernels(device: torch.device) -> Kernels:
 
         kernels = Kernels(cuda.sample_rows, cuda.judge_runs)
         _check_sampler(kernels.sample, device)
-        _check_finisher(kernels.finish, device)
+        if _has_numba():
+            _check_finisher(kernels.finish, device)
     except Exception as error:
         warnings.warn(
             f"The Triton kernels do not work on {device}, so slower torch code samples instead: "

@@ -95,6 +95,8 @@ def _check_inputs(
         "beam_width": "a model; use an LLM",
         "prompt_logprobs": "a model; use an LLM",
         "thinking_budget": "a tokenizer; use an LLM",
+        "return_kept_sets": "a place to put them; use an LLM",
+        "return_routed_experts": "a model; use an LLM",
         "n": "a row for each sample; repeat the rows",
         params.constraint: not has_masks and "its mask as allowed",
     }

@@ -6,6 +6,7 @@ import torch
 
 from endstop.contract.errors import ALL_BANNED, NOT_FINITE, SamplingError
 from endstop.contract.params import SamplingParams
+from endstop.contract.replay import as_kept_set
 from endstop.sampling.edits import edit_logits
 from endstop.sampling.logprobs import top_logprobs
 from endstop.sampling.noise import gumbel_noise
@@ -32,13 +33,18 @@ def sample_row(logits: torch.Tensor, row: Row) -> Draw:
         processed = tempered.masked_fill(~kept_tokens(edited, tempered, params), -math.inf)
         noise = gumbel_noise(row.seed, row.position, len(logits), logits.device)
         token = int((processed + noise).argmax())
+    draw = Draw(token if row.forced is None else row.forced)
 
+    if params.return_kept_sets:
+        kept = (kept_tokens(edited, tempered, params) & (edited > -math.inf)).nonzero()[:, 0]
+        draw.kept_set = as_kept_set(kept.tolist(), len(logits)) if row.cuts_tokens else ()
     if params.logprobs is None:
-        return Draw(token)
+        return draw
     scores = {"raw": logits, "tempered": tempered, "processed": processed}[params.logprobs_mode]
     logprobs = scores.double().log_softmax(0)
-    top = top_logprobs(logprobs, params.logprobs) if params.logprobs else None
-    return Draw(token, float(logprobs[token]), top)
+    draw.logprob = float(logprobs[draw.token_id])
+    draw.top_logprobs = top_logprobs(logprobs, params.logprobs) if params.logprobs else None
+    return draw
 
 
 def kept_tokens(

@@ -8,7 +8,9 @@ import torch
 from numpy.typing import NDArray
 
 from endstop.contract.completion import TopLogprobs
-from endstop.contract.params import SamplingParams
+from endstop.contract.layers import is_in_use
+from endstop.contract.params import Kind, SamplingParams
+from endstop.contract.replay import KeptSet
 
 
 @dataclass(slots=True)
@@ -23,6 +25,11 @@ class Row:
     banned: Sequence[int] = ()
     # [vocabulary]; ids past its end are banned
     allowed: NDArray[np.bool_] | torch.Tensor | None = None
+    forced: int | None = None  # a token to score, in place of the draw
+
+    @property
+    def cuts_tokens(self) -> bool:
+        return bool(self.banned) or self.allowed is not None or is_in_use(self.params, Kind.FILTER)
 
 
 @dataclass(slots=True)
@@ -32,3 +39,4 @@ class Draw:
     token_id: int
     logprob: float | None = None
     top_logprobs: TopLogprobs | None = None
+    kept_set: KeptSet = None

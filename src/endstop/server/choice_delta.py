@@ -7,6 +7,7 @@ from typing import Any
 from endstop.backends.outside.connection import NO_MASS
 from endstop.contract.completion import Completion, Delta, TopLogprobs
 from endstop.contract.message import Message
+from endstop.contract.replay import replay_data_in
 from endstop.contract.token_columns import TokenColumns, VersionRange
 
 # What a choice adds to OpenAI's fields, where they apply.
@@ -41,6 +42,7 @@ class ChoiceDelta(TokenColumns):
             return delta
         delta.finish_reason, delta.stop_reason = whole.finish_reason, whole.stop_reason
         delta.details, delta.version_ranges_at_end = details_of(whole), whole.weight_versions
+        delta.details |= replay_data_in(whole.extra)
         if whole.params and whole.params.thinking_budget is not None:
             delta.details["inserted"] = part.inserted  # even if empty: the budget was upheld
         if whole.prompt_logprobs is not None:

@@ -23,6 +23,7 @@ from endstop.server.reply_format import ReplyHead
 from endstop.server.stored_responses import history_through, unknown_response
 from endstop.sessions.next_prompt import NextPrompt
 from endstop.sessions.store import Attempt, Call, SessionStore
+from endstop.sessions.turns import first_new_expert_row
 
 RETRY_SECONDS = 10.0  # for which a call goes on with no client. The SDKs wait 8 at most.
 _MOST_UNANSWERED = 1 << 14
@@ -143,6 +144,11 @@ class SessionCall:
         rendered = renderer.chat(request, self._next_prompt.render)
         check_repeats(rendered.params.n * len(rendered.prompts[0]))  # as its trajectories will
         self._session, self._warnings = session or store.open(self._session_id), rendered.warnings
+        if (params := rendered.requests[0].sample.params).return_routed_experts:
+            start = first_new_expert_row(self._next_prompt.parent_end(rendered.prompts[0]))
+            rendered = rendered.with_sample(
+                params=params.model_copy(update={"routed_experts_start": start})
+            )
         return self._of_this_call(rendered)
 
     def _replay(self, request: ChatRequest, call: Call, completions: list[Completion]) -> Rendered:

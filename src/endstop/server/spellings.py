@@ -25,7 +25,7 @@ _HARMLESS = {
     *("guided_decoding_backend", "server_timeout_minutes"),
     # About what is refused where it is asked for: media, hosted tools and background jobs.
     *("mm_processor_kwargs", "media_io_kwargs", "mm_payload", "return_mm_kwargs", "image"),
-    *("max_tool_calls", "background_options", "routed_experts_prompt_start"),
+    *("max_tool_calls", "background_options"),
     # A hint that open models were not trained on, and what to do after a vendor's refusal.
     *("verbosity", "fallbacks"),
     # What vLLM's render leaves in its sampling_params.

@@ -9,6 +9,13 @@ from pyarrow import parquet
 
 _TOKENS_A_GROUP = 1 << 20
 _SPAN = [("start", pa.int32()), ("end", pa.int32())]
+_INTEGERS = pa.list_(pa.int32())
+_EXPERTS = [
+    ("data", pa.string()),
+    ("dtype", pa.string()),
+    ("shape", _INTEGERS),
+    ("start", pa.int32()),
+]
 _TURN = [
     *_SPAN,
     ("in_loss", pa.bool_()),
@@ -28,11 +35,13 @@ _SCHEMA = pa.schema(
         ("session_id", pa.string()),
         ("trajectory", pa.int32()),
         ("reward", pa.float64()),
-        ("token_ids", pa.list_(pa.int32())),
+        ("token_ids", _INTEGERS),
         ("loss_mask", pa.list_(pa.int8())),
         ("logprobs", pa.list_(pa.float64())),
         ("weight_versions", pa.list_(pa.struct([("version", pa.string()), *_SPAN]))),
         ("turns", pa.list_(pa.struct(_TURN))),
+        ("kept_sets", pa.struct([("ids", _INTEGERS), ("counts", _INTEGERS)])),
+        ("routed_experts", pa.struct(_EXPERTS)),
     ]
 )
 
@@ -55,11 +64,16 @@ def write_parquet(rows: Iterable[Row], file: BinaryIO) -> None:
         group, tokens = [], 0
         for row in rows:
             group.append(row | {"turns": [*map(_typed, row["turns"])]})
-            if (tokens := tokens + len(row["token_ids"])) >= _TOKENS_A_GROUP:
+            if (tokens := tokens + _size_in_ids(row)) >= _TOKENS_A_GROUP:
                 writer.write_table(pa.Table.from_pylist(group, _SCHEMA))
                 group, tokens = [], 0
         if group:
             writer.write_table(pa.Table.from_pylist(group, _SCHEMA))
+
+
+def _size_in_ids(row: Row) -> int:
+    kept, experts = row.get("kept_sets", {}), row.get("routed_experts", {})
+    return len(row["token_ids"]) + len(kept.get("ids", ())) + len(experts.get("data", "")) // 4
 
 
 def _typed(turn: dict[str, Any]) -> dict[str, Any]:

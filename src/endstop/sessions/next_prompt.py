@@ -60,10 +60,14 @@ class NextPrompt:
         self._true_prompt = prompt if is_true else None
         return prompt
 
+    def parent_end(self, prompt: list[int]) -> int:
+        """How much of the prompt is the turn that it goes on from, with that turn's own prompt."""
+        earlier = self._numbers(self._parent.token_ids) if self._parent else []
+        return len(earlier) if goes_on_from(prompt, earlier) else 0
+
     def new_turn(self, completion: Completion, response_id: str) -> NewTurn:
-        history, parent, prompt = self._history, self._parent, completion.prompt_token_ids
-        if parent and not goes_on_from(prompt, self._numbers(parent.token_ids)):
-            parent = None
+        history, prompt = self._history, completion.prompt_token_ids
+        parent = self._parent if (parent_end := self.parent_end(prompt)) else None
         kept = self._numbers(parent.thoughts) if parent else []
         thoughts = kept + history.thoughts[len(kept) :]
         if history.is_prefilled and history.messages[-1]["role"] == "assistant":
@@ -75,7 +79,7 @@ class NextPrompt:
             keys[1], _ = history.with_reply(replace(message, content=message.content + stop))
         if not self._true_prompt or prompt[-len(self._true_prompt) :] != self._true_prompt:
             keys = [None, None]  # as after a truncation: its ids don't say what its history does
-        turn = Turn.of(completion, parent.number if parent else None, response_id)
+        turn = Turn.of(completion, parent.number if parent else None, response_id, parent_end)
         ids = [str(call.id) for call in message.tool_calls]
         return NewTurn(turn, [*prompt, *completion.token_ids], keys, [*thoughts, thought], ids)
 

@@ -17,7 +17,8 @@ from endstop.sessions import chains
 from endstop.sessions.database import Database
 from endstop.sessions.turns import FORMAT_VERSION, Turn, TurnTree
 
-_OF_ONE_TURN = ("max_tokens", "min_tokens", "seed")  # the other settings are stored once
+# The other settings are stored once.
+_OF_ONE_TURN = ("max_tokens", "min_tokens", "seed", "routed_experts_start")
 _SUMMARIES = """
 SELECT id, created, reward, (SELECT count(*) FROM turns WHERE session = sessions.number)
 FROM sessions WHERE id > ? ORDER BY id LIMIT ?
@@ -189,7 +190,7 @@ class SessionStore(Database):
                 if number not in parents:
                     tree.leaves[number] = chains.numbers_in(chains.read(database, token_ids))
         head = {"format_version": FORMAT_VERSION, "id": session_id, "reward": reward}
-        return head | {"trajectories": [*map(vars, tree.trajectories())]}
+        return head | {"trajectories": [each.to_dict() for each in tree.trajectories()]}
 
     def set_reward(self, session_id: str, reward: float | None) -> None:
         with self._writing() as database:

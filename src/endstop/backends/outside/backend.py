@@ -54,8 +54,6 @@ class _OnLoop:
 class OutsideBackend(LeasingBackend):
     """One engine that is not ours, in process or behind one URL."""
 
-    replays_seeds = False
-
     def __init__(self, name: str, opening: Opening, connection: Connection) -> None:
         self.name, self.connection, self.checkpoint = name, connection, opening.checkpoint
         self.retries = Retries(connection.options.max_retries, connection.options.timeout)
@@ -69,6 +67,10 @@ class OutsideBackend(LeasingBackend):
         self._proved_at = 0.0
         self._is_doubted = self._answered_wrongly = self._must_give_a_token = False
         self._is_known, self._restart = False, Restart.NO
+
+    @property
+    def replays_seeds(self) -> bool:  # type: ignore[override]
+        return self.connection.dialect.has_plugin
 
     async def start(self) -> None:
         self._why_down, back_off = None, BackOff(self.retries)

@@ -15,7 +15,7 @@ class Bans:
         self.output = list(job.sample.output_token_ids)
         self.rejected: list[int] = []  # the banned tokens that came for the next position
         self._sample = job.sample
-        self._vocab_size = vocab_size
+        self.vocab_size = vocab_size
         self._cursor = job.grammar.cursor(job.sample) if job.grammar else None
 
     def take(self, token_ids: list[int]) -> int:
@@ -41,7 +41,7 @@ class Bans:
         for kept, token in enumerate(token_ids):
             if token in self._sample.ending_ids:
                 await turns.prepare(matcher, None)
-            elif 0 <= token < self._vocab_size:
+            elif 0 <= token < self.vocab_size:
                 await turns.prepare(matcher, token)
             if not self.take([token]):
                 await turns.prepare(matcher, None)
@@ -50,18 +50,22 @@ class Bans:
 
     def allowed(self) -> NDArray[np.bool_]:
         """The tokens that may come next: [vocabulary]."""
-        mask = np.ones(self._vocab_size, np.bool_)
+        mask = np.ones(self.vocab_size, np.bool_)
         if self._cursor:
-            mask &= self._cursor.allowed(self._sample.may_stop(self.output))[: self._vocab_size]
+            mask &= self._cursor.allowed(self._sample.may_stop(self.output))[: self.vocab_size]
         mask[self._sample.banned_after(self.output)] = False
         if not mask.any():
             raise SamplingError(ALL_BANNED)
         return mask
 
     def _advance(self, token: int) -> bool:
+        if self._sample.forced_token_ids:  # a banned one is scored all the same
+            if self._cursor and token not in self._sample.ending_ids:
+                self._cursor.consume(token)
+            return True
         if token in self._sample.banned_after(self.output):
             return False
-        if self._cursor is None or not 0 <= token < self._vocab_size:  # the builder reports those
+        if self._cursor is None or not 0 <= token < self.vocab_size:  # the builder reports those
             return True
         if token in self._sample.ending_ids:
             return bool(self.allowed()[token])

@@ -60,6 +60,11 @@ def constraints(entry: Entry) -> dict[str, Entry]:
     return dict.fromkeys(CONSTRAINTS, emulated("compiled to EBNF")) | {"grammar": entry}
 
 
+NO_MASKS = refused("it gives no sampling masks here", "start it with Endstop's plug-in")
+ROUTED_EXPERTS = {
+    "return_routed_experts": emulated("in short requests, since the rows come only at one's end"),
+    "routed_experts_start": Entry(Support.NATIVE),
+}
 CHECKED_ON_THE_CLIENT = emulated("checked on the client, and a banned token is drawn again")
 ON_THE_CLIENT = {
     "greedy": emulated("spelled as the engine's greedy"),
@@ -100,6 +105,7 @@ class Leg:
     verdicts: tuple[Verdict, ...] = ()  # on what this leg cannot emulate exactly
     resumed: int = 0  # how many of the prompt's last tokens are the sample's own output
     session: str | None = None
+    order: str | None = None  # for Endstop's plug-in
 
     @property
     def prompt_token_ids(self) -> list[int]:
@@ -121,6 +127,7 @@ class Dialect:
     quirks: tuple[Quirk, ...] = ()
     # Settings that this version or route may drop. Each is probed at its first use.
     untested: frozenset[str] = frozenset()
+    has_plugin: bool = False
     top_k_off: int
     greedy: Mapping[str, Any] = field(default_factory=dict)  # beside temperature 0
     seed_modulus: int = 2**63

@@ -10,11 +10,13 @@ from endstop.backends.outside import probing
 from endstop.backends.outside.bans import Bans
 from endstop.backends.outside.connection import Connection
 from endstop.backends.outside.dialect import Leg
-from endstop.backends.outside.leg_planner import LegPlanner
+from endstop.backends.outside.plugin_planner import planner_for
+from endstop.backends.outside.plugin_wire import read_records
+from endstop.backends.outside.replay import read_masks
 from endstop.backends.outside.review import review
 from endstop.backends.outside.weight_keeper import WeightKeeper
 from endstop.backends.protocol import Backend, Job
-from endstop.contract.errors import EngineError, engine_fault
+from endstop.contract.errors import EngineError, SamplingError, engine_fault
 from endstop.contract.params import SamplingParams
 from endstop.contract.sample import Chunk
 from endstop.contract.support import Verdict
@@ -38,7 +40,7 @@ class OutsideLease(Lease):
         super().__init__(backend, job)
         self._connection, self._weights, self._mode = connection, weights, logprobs_mode
         self._dialect = connection.dialect
-        self._planner = LegPlanner(self._dialect, job, connection.options.always_stream)
+        self._planner = planner_for(self._dialect, job, connection.options.always_stream)
         self._bans = Bans(job, connection.checkpoint.model_vocab_size)
         self.rejected = self._bans.rejected
 
@@ -58,7 +60,7 @@ class OutsideLease(Lease):
             async with aclosing(self._chunks(leg)) as chunks:
                 async for chunk in chunks:
                     weights.chunks_read += 1
-                    self._check(chunk)
+                    failure = self._read(chunk, leg)
                     kept = await bans.take_in_turns(chunk.token_ids)
                     if chunk.extra or weights.assumed_version:
                         may_assume = unclear_updates == weights.unclear_updates
@@ -67,6 +69,8 @@ class OutsideLease(Lease):
                         yield chunk.head(kept)
                         return
                     yield chunk
+                    if failure:  # unless the sample has ended before it
+                        raise failure
             return
         except EngineError as error:
             gave_nothing = len(bans.output) == start and not bans.rejected
@@ -76,7 +80,7 @@ class OutsideLease(Lease):
             weights.open_streams -= leg.streamed
         # If the grammar was not the cause, the engine says the same again.
         self._dialect = self._dialect.changed(grammar_text=lambda ebnf, ending_ids: None)
-        self._planner = LegPlanner(self._dialect, self.job, self._connection.options.always_stream)
+        self._planner = planner_for(self._dialect, self.job, self._connection.options.always_stream)
         yield Chunk([], verdicts=await self.review())
         async with aclosing(self.run_leg(seed)) as chunks:
             async for chunk in chunks:
@@ -88,12 +92,26 @@ class OutsideLease(Lease):
             return probing.best_allowed(self._connection, leg, self._bans.allowed())
         return self._connection.run(self._dialect.independent(leg))
 
-    def _check(self, chunk: Chunk) -> None:
+    def _read(self, chunk: Chunk, leg: Leg) -> SamplingError | None:
         """Rubbish is caught inside the lease, so that a pool can go to another replica."""
         if self._weights.why_broken:
             raise engine_fault(self._weights.why_broken)
-        check_logprobs(chunk, self.job.sample.params.logprobs)
+        params, failure = self.job.sample.params, None
+        if (
+            params.return_routed_experts
+            and chunk.token_ids
+            and not (chunk.routed_experts or chunk.aborted)
+        ):
+            raise engine_fault(
+                "The engine did not give each token's routed experts. Check its log."
+            )
+        if leg.order:
+            failure = read_records(chunk, params)
+        elif params.return_kept_sets:
+            read_masks(chunk, leg, self._bans.vocab_size)
+        check_logprobs(chunk, params.logprobs)
         self._connection.check_ids(chunk.token_ids)
+        return failure
 
     def _label(
         self, chunk: Chunk, leg: Leg, start: int, version_at_start: str | None, may_assume: bool

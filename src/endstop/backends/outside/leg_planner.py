@@ -10,6 +10,7 @@ from endstop.backends.outside.bans import Bans
 from endstop.backends.outside.dialect import Dialect, Leg
 from endstop.backends.outside.logprob_modes import mode_to_ask_for
 from endstop.backends.outside.penalties import carry_penalties
+from endstop.backends.outside.replay import cuts_tokens
 from endstop.backends.protocol import Job
 from endstop.contract.layers import is_in_use
 from endstop.contract.limits import MAX_LOGIT_BIAS
@@ -20,6 +21,7 @@ from endstop.grammar.ebnf import one_token_of
 _MAX_LISTED_IDS = 1024  # vLLM's limit on a bias or an allow-list
 FORCING_BIAS = 1000.0  # beyond any logit, and float32 still resolves 1e-4 there
 _FIRST_LEG_TOKENS = 16
+_ROUTED_LEG_TOKENS = 256  # engines give routed experts only for a request that is read to its end
 
 
 class LegPlanner:
@@ -30,6 +32,8 @@ class LegPlanner:
         self._dialect, self._sample, self._params = dialect, sample, params
         self._watched, self._strict = job.streamed or always_stream, job.strict
         fresh = not sample.output_token_ids
+        routed_leg_tokens = _ROUTED_LEG_TOKENS if params.return_routed_experts else None
+        self._max_leg_tokens = dialect.max_leg_tokens or routed_leg_tokens
 
         self._sends_bad_words = dialect.has("bad_words") and fresh
         self._has_all_stop_ids = len(sample.ending_ids) <= dialect.max_stop_ids
@@ -73,7 +77,7 @@ class LegPlanner:
         sample, params, dialect = self._sample, self._params, self._dialect
         done, redraws = len(bans.output), len(bans.rejected)
         first = not done and not redraws
-        sends_grammar = done == len(sample.output_token_ids) and not redraws
+        opens_the_lease = done == len(sample.output_token_ids) and not redraws
         still_banned = params.min_tokens - done
         bias = dict(params.logit_bias or {})
         asked: dict[str, Any] = {
@@ -82,10 +86,14 @@ class LegPlanner:
             "min_tokens": max(0, still_banned) if self._sends_min_tokens else 0,
             "stop_token_ids": tuple(sorted(sample.ending_ids)[: dialect.max_stop_ids]),
             "ignore_eos": params.ignore_eos and not params.constraint,
-            "grammar": self._grammar if sends_grammar else None,
+            "grammar": self._grammar if opens_the_lease else None,
             "bad_words": params.bad_words if self._sends_bad_words else (),
             "seed": seed if params.temperature else None,
         }
+        asked["return_kept_sets"] = params.return_kept_sets and cuts_tokens(params)
+        if params.return_routed_experts:
+            last = len(sample.prompt_token_ids) + done - 1
+            asked["routed_experts_start"] = sample.first_expert_row if opens_the_lease else last
         if dialect.picks_logprobs_mode:
             asked["logprobs_mode"] = mode_to_ask_for(dialect, sample)
         if self._is_constrained and asked["grammar"] is None:
@@ -104,17 +112,14 @@ class LegPlanner:
             verdicts += tuple(redraw_verdicts(dialect, params, params.constraint))
 
         watched = self._watched or self._may_overrun(first, asked)
-        if (
-            dialect.max_leg_tokens
-            and (watched or asked["seed"] is not None)
-            and not asked["grammar"]
-        ):
+        most = self._max_leg_tokens
+        if most and (watched or asked["seed"] is not None) and not asked["grammar"]:
             # Seeded legs are always cut alike, so that a seed replays streamed or not.
-            length = min(dialect.max_leg_tokens, max(_FIRST_LEG_TOKENS, done))
+            length = min(most, max(_FIRST_LEG_TOKENS, done))
             asked["max_tokens"] = min(asked["max_tokens"], length)
         asked["min_tokens"] = min(asked["min_tokens"], asked["max_tokens"])
         asked |= {"stop": () if watched else params.stop, "logit_bias": bias or None}
-        streamed = watched and not dialect.max_leg_tokens and asked["max_tokens"] > 1
+        streamed = watched and not most and asked["max_tokens"] > 1
         model_input = sample.model_input
         if done:
             model_input = replace(model_input, token_ids=model_input.token_ids + bans.output)

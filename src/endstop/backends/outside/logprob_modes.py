@@ -11,16 +11,22 @@ def mode_to_ask_for(dialect: Dialect, sample: Sample) -> str:
     return min(dialect.logprob_stages, key=lambda mode: len(difference(dialect, sample, mode)))
 
 
-def difference(dialect: Dialect, sample: Sample, engine_mode: str) -> Stages:
-    """The stages that change this request's distribution and are in one mode but not the other."""
-    params, given = sample.params, dialect.logprob_stages[engine_mode]
-    active = {
+def stages_in_use(sample: Sample, mode: str = "processed") -> Stages:
+    """Those of the mode's stages that change this request's distribution."""
+    params = sample.params
+    in_use = {
         "edits": is_in_use(params, Kind.BIAS, Kind.PENALTY, Kind.BAN, Kind.CONSTRAINT)
         or (params.min_tokens and sample.stop_set),
         "temperature": params.temperature not in (0, 1),
         "filters": is_in_use(params, Kind.FILTER),
     }
-    stages = {stage for stage in given ^ MODE_STAGES[params.logprobs_mode] if active[stage]}
+    return frozenset(stage for stage in MODE_STAGES[mode] if in_use[stage])
+
+
+def difference(dialect: Dialect, sample: Sample, engine_mode: str) -> Stages:
+    """The stages that change this request's distribution and are in one mode but not the other."""
+    params, given = sample.params, dialect.logprob_stages[engine_mode]
+    stages = (given ^ MODE_STAGES[params.logprobs_mode]) & stages_in_use(sample)
     if params.temperature == 0 and dialect.greedy_is_a_filter and "filters" in given:
-        stages.add("filters")
-    return frozenset(stages)
+        stages |= {"filters"}
+    return stages

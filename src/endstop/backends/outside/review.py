@@ -19,6 +19,12 @@ def review(dialect: Dialect, job: Job, engine_mode: str | None) -> Iterator[Verd
     for quirk in dialect.quirks:
         if quirk.applies(params):
             yield Verdict(quirk.setting, quirk.support, quirk.reason, quirk.way_out)
+    if dialect.has_plugin:
+        return
+    if job.sample.forced_token_ids:
+        yield Verdict(
+            "score", Support.REFUSED, "this engine lacks the plug-in", "ask for raw logprobs"
+        )
     planner = LegPlanner(dialect, job)
     yield from _review_emulation(dialect, planner, job)
     if params.logprobs is not None:
@@ -42,7 +48,7 @@ def _review_emulation(dialect: Dialect, planner: LegPlanner, job: Job) -> Iterat
     for name in planner.redrawn:
         yield from redraw_verdicts(dialect, params, name)
     takes_legs = sample.output_token_ids or planner.redrawn or job.goes_on_later
-    if planner.keeps_penalty_counts and takes_legs:
+    if planner.keeps_penalty_counts and (takes_legs or params.return_routed_experts):
         name = "presence_penalty" if params.presence_penalty else "frequency_penalty"
         reason = "it cannot restore the output's counts in the middle of a sample"
         if not dialect.has("logit_bias"):

@@ -23,6 +23,7 @@ from endstop.contract.errors import (
     RefusedError,
     SettingError,
 )
+from endstop.contract.replay import KeptSet
 from endstop.contract.sample import Chunk
 
 _ROUTING_HEADERS = ("x-session-id", "x-smg-routing-key")  # vllm-router's and sglang-router's
@@ -57,7 +58,8 @@ class Reading:
     def _begin_chunk(self) -> None:
         self.logprobs: list[float] = []
         self.top_logprobs: list[TopLogprobs] = []
-        self.chunk = Chunk([], self.logprobs, self.top_logprobs)
+        self.masks: list[KeptSet] = []
+        self.chunk = Chunk([], self.logprobs, self.top_logprobs, kept_sets=self.masks)
 
     def add_openai_logprobs(self, logprobs: dict[str, Any]) -> None:
         """From /v1/completions on a server that was asked to name tokens as `token_id:N`."""

@@ -121,6 +121,14 @@ async def _min_p(connection: Connection) -> Narrowing:
     return lambda dialect: dialect.doubting("min_p", why)
 
 
+async def _routed_experts(connection: Connection) -> Narrowing:
+    if (await ask(connection, temperature=0.0, return_routed_experts=True)).routed_experts:
+        return _unchanged
+    way_out = "start it on a MoE model with --enable-return-routed-experts, and give its own URL"
+    entry = d.refused("it was seen to give none", way_out)
+    return lambda dialect: dialect.changed({"return_routed_experts": entry})
+
+
 MIN_P_KILLS = d.Entry(
     Support.REFUSED,
     "min_p",
@@ -132,4 +140,5 @@ PROBES = {
     "grammar": Probe(_grammar, lambda p: p.constraint or p.bad_words or p.min_tokens),
     "seed": Probe(_seed, lambda params: params.seed is not None and params.temperature),
     "min_p": Probe(_min_p, lambda params: params.min_p and params.temperature),
+    "return_routed_experts": Probe(_routed_experts, lambda params: params.return_routed_experts),
 }

@@ -13,14 +13,16 @@ from endstop.backends.pool.replica import Replica
 from endstop.backends.pool.routing import Router
 from endstop.backends.protocol import Backend, Job, Operable, Weights
 from endstop.contract.errors import EndstopError, EngineError, EngineUnavailableError
+from endstop.contract.support import Support, Verdict
 
 _log = logging.getLogger("endstop")
+_MIXED_SAMPLERS = Verdict(
+    "seed", Support.APPROXIMATE, "only some replicas have the plug-in", "start all of them with it"
+)
 
 
 class Pool(LeasingBackend):
     """Several servers of one model as one backend. Each lease goes to a replica that is up."""
-
-    replays_seeds = False
 
     def __init__(self, backends: Sequence[Backend], max_retries: int, timeout: float) -> None:
         self.name = backends[0].name
@@ -28,6 +30,16 @@ class Pool(LeasingBackend):
         self._replicas = [Replica(backend, self._expected) for backend in backends]
         self.retries = Retries(max_retries, timeout, spare_replicas=len(backends) - 1)
         self._router = Router()
+        self._seen: set[Replica] = set()
+
+    @property
+    def replays_seeds(self) -> bool:  # type: ignore[override]
+        return self._have_plugin() == {True}
+
+    def _have_plugin(self) -> set[bool]:
+        """While none is up, as they were last seen."""
+        replicas = [each for each in self._replicas if each.is_up] or self._seen
+        return {each.has_plugin for each in replicas}
 
     async def start(self) -> None:
         outcomes = await asyncio.gather(*map(self._revive, self._replicas), return_exceptions=True)
@@ -51,6 +63,13 @@ class Pool(LeasingBackend):
         try:
             with replica.in_use() as backend:
                 async with lease_from(backend, job) as lease:
+                    params = job.sample.params
+                    if (
+                        params.temperature
+                        and params.seed is not None
+                        and len(self._have_plugin()) > 1
+                    ):
+                        lease.verdicts = [_MIXED_SAMPLERS]
                     yield lease
         except EngineUnavailableError as error:
             replica.note_failure(error)
@@ -138,4 +157,5 @@ class Pool(LeasingBackend):
     async def _revive(self, replica: Replica) -> None:
         await replica.connect()
         replica.is_up = True
+        self._seen.add(replica)
         self.context_length = min(r.backend.context_length for r in self._replicas if r.is_up)

@@ -36,6 +36,10 @@ class Replica:
     def has_just_failed(self) -> bool:
         return time.monotonic() - self.last_failed < SECONDS_BETWEEN_CHECKS
 
+    @property
+    def has_plugin(self) -> bool:
+        return self._outside is not None and self._outside.replays_seeds
+
     @contextmanager
     def in_use(self) -> Iterator[Backend]:
         """Counts as load. While there is any, health checks fail what waits on a frozen server."""

@@ -14,6 +14,7 @@ from endstop.backends.outside import dialect as d
 from endstop.backends.outside.adapter import Adapter, Fields, RawApi, choice_as_regex
 from endstop.backends.outside.http_client import HttpClient
 from endstop.backends.outside.in_process import InProcessConnection
+from endstop.backends.outside.plugin_wire import ORDER_KEY
 from endstop.backends.outside.server_connection import Reading, ServerConnection
 from endstop.backends.protocol import Opening
 from endstop.contract.errors import EngineError, EngineUnavailableError
@@ -99,7 +100,7 @@ class Server(ServerConnection):
         return wire.request(self.dialect, leg, self._streaming)
 
     def read(self, event: Any, reading: Reading) -> None:
-        wire.read(event, reading, self._streaming)
+        wire.read(event, reading, self._streaming, self.checkpoint)
 
     async def weight_version(self) -> str | None:
         info = {} if self.is_routed else await self.info("/model_info", "/get_model_info")
@@ -149,6 +150,8 @@ class InProcess(InProcessConnection):
         manager, arguments = self.engine.tokenizer_manager, self.engine.server_args
         flags = {name: getattr(arguments, name, None) for name in FLAGS}
         flags["version"] = self.require("sglang").__version__
+        started = getattr(self.engine, "_scheduler_init_result", None)
+        flags[ORDER_KEY] = started and started.scheduler_infos[0].get(ORDER_KEY)
         self.dialect, self._streaming = dialect_for(flags), wire.Streaming.of(flags)
         self.context_length, self.tokenizer = manager.max_req_input_len, manager.tokenizer
         self.first_folder = getattr(arguments, "model_path", None)
@@ -196,13 +199,13 @@ class InProcess(InProcessConnection):
         try:
             reply = await self.engine.async_generate(**request)
             if not leg.streamed:
-                wire.read(reply, reading, self._streaming)
+                wire.read(reply, reading, self._streaming, self.checkpoint)
                 yield reading.chunk
                 return
             async with aclosing(reply) as events:
                 try:
                     async for event in events:
-                        wire.read(event, reading, self._streaming)
+                        wire.read(event, reading, self._streaming, self.checkpoint)
                         yield reading.take()
                 finally:
                     self._abort(request, reading)  # while it still knows the request

@@ -3,6 +3,9 @@
 from typing import Any
 
 from endstop.backends.outside import dialect as d
+from endstop.backends.outside.plugin_planner import with_plugin
+from endstop.backends.outside.plugin_wire import ORDER_KEY, check_protocol
+from endstop.backends.outside.replay import cuts_tokens
 from endstop.backends.outside.setting_probes import MIN_P_KILLS
 from endstop.backends.outside.versions import parse_version
 from endstop.contract.support import Support
@@ -14,6 +17,15 @@ TOP_K_WITH_TOP_P = d.Quirk(
     lambda params: params.top_k and params.top_p < 1,
     "SGLang measures top_p before top_k's cut, so more tokens survive",
     "use one of them",
+)
+_MASKS_NEED_TOP_K = d.Quirk(
+    "return_kept_sets",
+    Support.REFUSED,
+    lambda params: (
+        params.return_kept_sets and cuts_tokens(params) and not 0 < (params.top_k or 0) <= 4096
+    ),
+    "its masks need a top_k of at most 4,096",
+    "give one, or start it with Endstop's plug-in",
 )
 _OUTPUT_ONLY = "it counts the output but not the prompt", "use presence_penalty"
 REPETITION_PENALTY = d.Entry(Support.APPROXIMATE, "repetition_penalty", *_OUTPUT_ONLY, 0, 2)
@@ -32,9 +44,12 @@ DIALECT = d.Dialect(
         "logprobs": d.Entry(Support.NATIVE),
         "prompt_logprobs": d.Entry(Support.NATIVE),
         "cache_salt": d.Entry(Support.NATIVE),
+        "return_kept_sets": d.Entry(Support.NATIVE),
+        **d.ROUTED_EXPERTS,
         **d.constraints(d.emulated("with a rule added for each stop id", "ebnf")),
     },
-    quirks=(TOP_K_WITH_TOP_P,),
+    quirks=(TOP_K_WITH_TOP_P, _MASKS_NEED_TOP_K),
+    untested=frozenset({"return_routed_experts"}),
     top_k_off=-1,
     prefills_each_request=True,
     max_stop_strings=32,
@@ -56,7 +71,7 @@ _THRESHOLDS = ("speculative_accept_threshold_single", "speculative_accept_thresh
 FLAGS = (
     *("version", "enable_deterministic_inference", "skip_tokenizer_init", "grammar_backend"),
     *("incremental_streaming_output", "stream_output", "disable_radix_cache"),
-    *("speculative_algorithm", *_THRESHOLDS),
+    *("speculative_algorithm", *_THRESHOLDS, ORDER_KEY),
 )
 
 
@@ -76,16 +91,20 @@ def dialect_for(flags: dict[str, Any], routed: bool = False) -> d.Dialect:
     if routed:
         seeds = {"seed"} if dialect.settings["seed"].support is Support.NATIVE else set()
         untested = dialect.untested | seeds | {"logit_bias"}
-        dialect = dialect.changed({"cache_salt": NO_SALT}, untested=untested)
+        dialect = dialect.changed(_HIDDEN, untested=untested)
         dialect = dialect.doubting("extra", "a router passes on only the fields that it knows")
     if routed or flags.get("disable_radix_cache"):
         dialect = dialect.changed(prefills_each_request=False)  # a prefill first would not help
+    if flags.get(ORDER_KEY) and not routed:  # sglang-router drops the orders
+        check_protocol(flags[ORDER_KEY], "SGLang")
+        dialect = with_plugin(dialect)
     return dialect
 
 
+_HIDDEN = {"cache_salt": NO_SALT, "return_kept_sets": d.NO_MASKS}
 _UNKNOWN_VERSION = DIALECT.changed(
-    {"cache_salt": NO_SALT},
-    untested=frozenset({"seed", "min_p", "grammar"}),
+    _HIDDEN,
+    untested=DIALECT.untested | {"seed", "min_p", "grammar"},
     needs_seed=True,
     grammar_text=text_with_endings,
 )
@@ -114,9 +133,16 @@ def _by_version(version: tuple[int, ...], flags: dict[str, Any]) -> d.Dialect:
     if deterministic and is_old:
         dialect = dialect.changed({"min_p": MIN_P_KILLS})
     if is_old:
-        dialect = dialect.changed(grammar_text=text_with_endings)
+        from_the_start = d.emulated("the earlier rows are dropped on the client")
+        lacking = {"return_kept_sets": d.NO_MASKS, "routed_experts_start": from_the_start}
+        dialect = dialect.changed(lacking, grammar_text=text_with_endings)
+    elif flags.get("speculative_algorithm"):
+        no_masks = d.refused("most of its drafters give no masks", _NO_DRAFTS)
+        dialect = dialect.changed({"return_kept_sets": no_masks})
     if version < (0, 5, 18):
         dialect = dialect.changed({"cache_salt": NO_SALT})
     if version < (0, 5, 12) or flags.get("grammar_backend") not in (None, "xgrammar"):
-        dialect = dialect.changed(untested=frozenset({"grammar"}))  # it may lack `Token(...)`
+        dialect = dialect.changed(
+            untested=dialect.untested | {"grammar"}
+        )  # it may lack `Token(...)`
     return dialect

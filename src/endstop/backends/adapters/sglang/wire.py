@@ -1,14 +1,21 @@
 """SGLang's requests and replies, which are the same dicts in process and over HTTP."""
 
+import base64
 import uuid
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
+
 from endstop.backends.adapters.sglang.dialects import NO_SALT
 from endstop.backends.outside import dialect as d
 from endstop.backends.outside.connection import likeliest, with_extra
+from endstop.backends.outside.plugin_wire import ORDER_KEY
+from endstop.backends.outside.replay import add_routed_experts
 from endstop.backends.outside.server_connection import Reading
+from endstop.checkpoint import Checkpoint
 from endstop.contract.errors import EngineError, EngineUnavailableError
+from endstop.contract.support import Support
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,15 @@ def request(dialect: d.Dialect, leg: d.Leg, streaming: Streaming) -> dict[str, A
     params, fields = leg.params, dialect.spell(leg.params)
     if "logit_bias" in fields:
         fields["logit_bias"] = {str(token): bias for token, bias in fields["logit_bias"].items()}
+    if leg.order:
+        fields["custom_params"] = {ORDER_KEY: leg.order}
+    replay: dict[str, Any] = {"return_sampling_mask": True} if params.return_kept_sets else {}
+    replay |= {"return_routed_experts": True} if params.return_routed_experts else {}
+    if (
+        params.routed_experts_start
+        and dialect.settings["routed_experts_start"].support is Support.NATIVE
+    ):
+        replay["routed_experts_start_len"] = params.routed_experts_start
     scores_prompt = params.prompt_logprobs is not None
     needs_their_ids = leg.streamed and streaming.may_skip_ids
     return {
@@ -40,10 +56,11 @@ def request(dialect: d.Dialect, leg: d.Leg, streaming: Streaming) -> dict[str, A
         "return_logprob": scores_prompt or params.logprobs is not None or needs_their_ids,
         "logprob_start_len": 0 if scores_prompt else -1,
         "top_logprobs_num": params.logprobs or params.prompt_logprobs or 0,
+        **replay,
     }
 
 
-def read(event: dict[str, Any], reading: Reading, streaming: Streaming) -> None:
+def read(event: dict[str, Any], reading: Reading, streaming: Streaming, model: Checkpoint) -> None:
     meta, chunk = event["meta_info"], reading.chunk
     finish = meta.get("finish_reason") or {}
     aborted = finish.get("type") == "abort"
@@ -53,6 +70,11 @@ def read(event: dict[str, Any], reading: Reading, streaming: Streaming) -> None:
         error.status = status
         raise error
     token_ids, rows = _new_tokens(event, reading, streaming, aborted)
+    if reading.leg.params.return_kept_sets and token_ids:
+        masks = _new_masks(meta, reading, streaming)[: len(token_ids)]
+        if aborted or not (finish or streaming.ids_are_deltas):  # its ids may be ahead of its masks
+            token_ids, rows = token_ids[: len(masks)], slice(rows.start, rows.start + len(masks))
+        reading.masks += masks
     chunk.token_ids += token_ids
     reading.seen += len(token_ids)
     if reading.top_count is not None and token_ids:
@@ -70,6 +92,16 @@ def read(event: dict[str, Any], reading: Reading, streaming: Streaming) -> None:
         reading.finish(finish["type"])
         extras = ("weight_versions", "routed_experts")
         chunk.extra |= {name: meta[name] for name in extras if meta.get(name)}
+        if reading.leg.params.return_routed_experts and "routed_experts" in chunk.extra:
+            experts = np.frombuffer(base64.b64decode(chunk.extra.pop("routed_experts")), np.int32)
+            add_routed_experts(chunk, reading.leg, experts.reshape(-1, *model.routing_shape))
+
+
+def _new_masks(meta: dict[str, Any], reading: Reading, streaming: Streaming) -> list[Any]:
+    """They are laid out as the ids are, except that a retracted request's abort has all of them."""
+    masks: list[Any] = meta.get("output_token_sampling_mask") or []
+    are_deltas = reading.leg.streamed and streaming.ids_are_deltas
+    return masks if are_deltas and len(masks) < meta["completion_tokens"] else masks[reading.seen :]
 
 
 def _new_tokens(
