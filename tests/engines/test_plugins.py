@@ -150,10 +150,16 @@ def test_a_replica_killed_in_mid_stream_changes_no_sample(tiny, tmp_path):
         assert (got.token_ids, got.seed) == (expected.token_ids, expected.seed)
 
 
-def test_an_engine_does_not_start_with_a_feature_that_it_cannot_run_with(probe_folder, tmp_path):
-    flags = ["--return-sampling-mask", "--logprobs-mode", "processed_logprobs"]
+@pytest.mark.parametrize(
+    ("engine", "flags"),
+    [
+        ("vllm", ["--return-sampling-mask", "--logprobs-mode", "processed_logprobs"]),
+        ("sglang", ["--speculative-algorithm", "NGRAM"]),
+    ],
+)
+def test_a_feature_that_it_cannot_run_with_stops_the_engine(engine, flags, probe_folder, tmp_path):
     with (
-        pytest.raises(RuntimeError, match="plug-in cannot run with --return-sampling-mask"),
-        serve("vllm", probe_folder, None, flags, tmp_path / "log", plugin=True),
+        pytest.raises(RuntimeError, match="plug-in cannot run with"),
+        serve(engine, probe_folder, None, flags, tmp_path / "log", plugin=True),
     ):
         pass

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from endstop import LLM, EngineError, Request
+from endstop import LLM, EngineError, RefusedError, Request
 from endstop.diagnose.case import Staged
 from endstop.diagnose.cases import CASES
 from endstop.diagnose.probe import Probe
@@ -39,7 +39,8 @@ from tests.support.served import Served, served
 # name: engine, its arguments, the declared exceptions
 SERVERS = {
     "vllm": ("vllm", ["--enable-scale-out"], "vllm"),
-    "vllm-completions": ("vllm", ["--api-key", "sesame"], "vllm"),
+    # The testbed's VLLM_SERVER_DEV_MODE would turn the token route on.
+    "vllm-completions": ("vllm", ["--api-key", "sesame", "--no-enable-scale-out"], "vllm"),
     "vllm-tokens-only": ("vllm", ["--tokens-only"], "vllm"),
     "sglang": ("sglang", ["--enable-metrics", "--admin-api-key", "sesame"], "sglang"),
     "dynamo": ("dynamo", [], "dynamo"),
@@ -125,6 +126,18 @@ def test_a_resumed_completion_equals_the_whole_or_is_refused(server, settings):
             server.llm.resume(aborted)
     else:
         assert dataclasses.replace(server.llm.resume(aborted), extra=whole.extra) == whole
+
+
+@pytest.mark.filterwarnings("ignore::endstop.ApproximateWarning")
+def test_raw_logprobs_under_a_grammar_are_the_models_own_or_declared(server, probe_folder):
+    request = Request(script("abc"), regex="[x-z]{3}", greedy=True, logprobs=0)
+    [done] = server.llm.generate(request, return_exceptions=True)
+    if isinstance(done, RefusedError):
+        pytest.skip(str(done))
+    with LLM(probe_folder) as embedded:
+        [own] = embedded.score(done.prompt_token_ids, done.token_ids)
+    is_raw = done.logprobs == pytest.approx(own.logprobs, abs=1e-3)
+    assert is_raw or "logprobs_mode" in done.approximate
 
 
 def test_no_limit_means_the_room_in_the_context(server):

@@ -37,6 +37,7 @@ def install() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     for target, hook, kind in [
+        ("managers.scheduler.Scheduler.__init__", _check_flags, HookType.BEFORE),
         ("managers.scheduler.Scheduler.get_init_info", _announce, HookType.AFTER),
         ("sampling.sampling_params.SamplingParams.verify", _admit, HookType.AFTER),
         (
@@ -53,17 +54,19 @@ def _order_of(params: Any) -> object:
     return (params.custom_params or {}).get(wire.ORDER_KEY)
 
 
-def _announce(info: dict[str, Any], scheduler: Any) -> dict[str, Any]:
-    """What a scheduler says when it is ready ends up in /server_info."""
-    flags = scheduler.server_args
+def _check_flags(scheduler: Any, server_args: Any, *arguments: Any, **keywords: Any) -> None:
     check_features(
         {
-            "speculative decoding": not scheduler.spec_algorithm.is_none(),
-            "watermarking": flags.enable_watermark,
-            "a diffusion model": flags.dllm_algorithm,
-            "prefill and decode on separate servers": flags.disaggregation_mode != "null",
+            "speculative decoding": server_args.speculative_algorithm,
+            "watermarking": server_args.enable_watermark,
+            "a diffusion model": server_args.dllm_algorithm,
+            "prefill and decode on separate servers": server_args.disaggregation_mode != "null",
         }
     )
+
+
+def _announce(info: dict[str, Any], scheduler: Any) -> dict[str, Any]:
+    """What a scheduler says when it is ready ends up in /server_info."""
     warm_up(scheduler.model_config.vocab_size, torch.device(scheduler.device))
     return info | {wire.ORDER_KEY: wire.PROTOCOL}
 

@@ -154,6 +154,7 @@ class Dialect:
     # The modes that the engine may be in. With several, a probe finds out which.
     logprob_stages: Mapping[str, Stages]
     picks_logprobs_mode: bool = False  # whether each request may choose among them
+    grammar_masks_raw_logprobs: bool = False
     greedy_is_a_filter: bool = False  # whether processed logprobs of greedy tokens are 0
 
     def __post_init__(self) -> None:

@@ -72,6 +72,10 @@ class LegPlanner:
         if params.constraint and under_grammar and self._grammar is None:
             self.redrawn.append(params.constraint)
 
+    @property
+    def sends_grammar(self) -> bool:
+        return self._grammar is not None
+
     def leg(self, bans: Bans, seed: int | None) -> Leg:
         """The leg after `bans.output`. After a rejected token, it is one token long."""
         sample, params, dialect = self._sample, self._params, self._dialect

@@ -72,6 +72,9 @@ def _review_logprobs(
     elif planner.redrawn and (params.logprobs_mode != "raw" or dialect.logprob_stages[engine_mode]):
         reason = f"it does not know of the bans of {planner.redrawn[0]}"
         way_out = f"leave out {planner.redrawn[0]}"
+    elif planner.sends_grammar and engine_mode == "raw" and dialect.grammar_masks_raw_logprobs:
+        reason = "it takes raw logprobs after the grammar's mask"
+        way_out = "start it with Endstop's plug-in, or use processed logprobs"
     else:
         return
     yield Verdict("logprobs_mode", Support.APPROXIMATE, reason, way_out, actual)

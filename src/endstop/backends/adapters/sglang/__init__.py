@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import warnings
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import Any
@@ -54,6 +55,12 @@ class Server(ServerConnection):
         with self.expecting_its_replies():
             self.is_routed |= bool(info.get("router_manager"))
         self.dialect = dialect_for(_flags(info), self.is_routed)
+        if info.get(ORDER_KEY) and not self.dialect.has_plugin:
+            warnings.warn(
+                f"{self.description} is a router, through which Endstop's plug-in cannot be used. "
+                "Give the workers' own URLs.",
+                stacklevel=2,
+            )
         self._streaming = wire.Streaming.of(_flags(info))
         self._lacks_tokenizer = bool(info.get("skip_tokenizer_init"))
         self.context_length = info.get("max_req_input_len")

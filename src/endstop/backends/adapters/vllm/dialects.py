@@ -55,6 +55,7 @@ DIALECT = d.Dialect(
     grammar_text=lambda ebnf, _: None if names_tokens(ebnf) else ebnf,
     allows_by="list",
     logprob_stages={mode: d.MODE_STAGES[mode] for mode in ("raw", "processed")},
+    grammar_masks_raw_logprobs=True,
 )
 NEED_A_TOKENIZER = {name: d.ON_THE_CLIENT[name] for name in ("stop", "bad_words")}
 NEED_A_TOKENIZER["grammar"] = d.CHECKED_ON_THE_CLIENT
@@ -74,6 +75,7 @@ ENDSTOP_SERVER = DIALECT.changed(
     allows_by="grammar",
     logprob_stages=d.MODE_STAGES,
     picks_logprobs_mode=True,
+    grammar_masks_raw_logprobs=False,
 )
 GRAMMARS_KNOW_STOP_IDS_FROM = (0, 32)
 

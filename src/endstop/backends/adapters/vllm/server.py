@@ -42,7 +42,6 @@ TOKEN_ROUTE, COMPLETIONS_ROUTE = "/inference/v1/generate", "/v1/completions"
 # The oldest releases whose token route is known to stream, and to give all the top logprobs.
 _STREAMS_FROM, _WHOLE_TOP_LOGPROBS_FROM = (0, 25), (0, 35)
 _PLUGIN_FROM = (0, 35)
-_RETURNS_MASKS = "sampling distribution replay"  # in its refusal of a request with no top-k
 _PROCESS_START = re.compile(r"^process_start_time_seconds\S* (\S+)$", re.MULTILINE)
 
 
@@ -80,24 +79,30 @@ class Server(ServerConnection):
 
     async def _try_token_route(self, dialect: d.Dialect) -> tuple[d.Dialect, str]:
         """Without a tokenizer it refuses the stop string, and with the plug-in the hello."""
-        trial = {"max_tokens": 1, "extra_args": {plugin_wire.ORDER_KEY: plugin_wire.HELLO}}
+        hello = {plugin_wire.ORDER_KEY: plugin_wire.HELLO}
+        # Under --return-sampling-mask, it answers 500 unless there is a temperature and a top-k.
+        trial = {"max_tokens": 1, "temperature": 1.0, "top_k": 1, "extra_args": hello}
         for params in (trial | {"stop": ["."]}, trial):
             request = {"model": self.model_name, "token_ids": [0], "sampling_params": params}
             try:
-                if await self.http.optional(TOKEN_ROUTE, request) is None:
-                    return dialect, COMPLETIONS_ROUTE
+                reply = await self.http.optional(TOKEN_ROUTE, request)
             except EnginePausedError:
-                pass  # the request was valid
+                break  # the request was valid
             except EngineError as error:
+                if error.status == 403 and "--enable-scale-out" in str(error):
+                    return dialect, COMPLETIONS_ROUTE
                 if error.status != 400:
                     raise
                 if protocol := re.search(rf"{plugin_wire.GREETING} (\d+)", str(error)):
                     plugin_wire.check_protocol(int(protocol[1]), self.description)
                     return with_plugin(dialect), TOKEN_ROUTE
-                if _RETURNS_MASKS in str(error):
-                    return with_masks(dialect, self.checkpoint.model_vocab_size), TOKEN_ROUTE
                 dialect = dialect.changed(NEED_A_TOKENIZER, max_stop_strings=0)
                 continue
+            if reply is None:
+                return dialect, COMPLETIONS_ROUTE
+            with self.expecting_its_replies():
+                if any(choice.get("sampling_mask") for choice in reply["choices"]):
+                    dialect = with_masks(dialect, self.checkpoint.model_vocab_size)
             break
         return dialect, TOKEN_ROUTE
 
