@@ -107,6 +107,7 @@ def test_filters_and_logprobs_do_not_wait_for_the_gpu(byte_checkpoint):
     [
         *({"protocol": 2}, {"resumed": -1}, {"stop_set": [VOCAB_SIZE]}, {"forced": [-1]}),
         *({"bad_word_ids": [[]]}, {"allowed": "not base64!"}, {"code": "x"}, {"settings": []}),
+        {"bad_word_ids": [[1]] * 50_000},
         {"forced": [1], "has_grammar": True},
         *({"settings": {name: value}} for name, value in [("temperature", -1), ("seed", 2**70)]),
         *({"settings": {name: value}} for name, value in [("regex", "a"), ("top_p", "x")]),

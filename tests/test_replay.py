@@ -101,6 +101,19 @@ def test_both_are_cut_and_joined_with_the_ids(moe, moe_folder, plain):
         check_routed_experts(plain, done)
 
 
+def test_resuming_a_completion_that_has_other_replay_data_than_is_asked_for(moe, plain):
+    with moe.stream("abab", max_tokens=200, seed=0) as stream:
+        next(stream)
+        [aborted] = stream.close()
+    off = {"return_kept_sets": False, "max_tokens": 200}
+    plainly = moe.resume(aborted, off | {"return_routed_experts": False})
+    assert (plainly.kept_sets, plainly.routed_experts) == (None, None)
+    bare = Completion(**aborted.to_dict() | {"extra": {}})
+    check_routed_experts(plain, moe.resume(bare, off))
+    with pytest.raises(SettingError, match="does not hold the kept sets"):
+        moe.resume(bare, {})
+
+
 def test_rows_that_an_earlier_turn_gave_are_left_out(moe):
     [whole], [later] = (
         moe.generate("abcdefgh", max_tokens=4, seed=0, routed_experts_start=n) for n in (0, 5)

@@ -28,6 +28,7 @@ from endstop.contract.values import LogprobsMode, plain
 
 Continuation = str | Sequence[int]
 Continuations = Continuation | Sequence[Continuation]
+_PASSED_ON = settings_of_kind(Kind.CACHE, Kind.EXTRA)
 _SHAPE_THE_DISTRIBUTION = settings_of_kind(
     Kind.TEMPERATURE, Kind.FILTER, Kind.PENALTY, Kind.BIAS, Kind.BAN, Kind.CONSTRAINT
 )
@@ -99,7 +100,8 @@ class Scoring:
         )
         if is_forced:
             return cls(_forced(sample, token_ids, mode), blank)
-        settings = {"prompt_logprobs": params.logprobs or 0, "cache_salt": params.cache_salt}
+        settings = {name: getattr(params, name) for name in _PASSED_ON}
+        settings["prompt_logprobs"] = params.logprobs or 0
         one_token = resolve(SamplingParams(max_tokens=1, greedy=True, **settings))
         whole = replace(sample, prompt_token_ids=prompt + token_ids, params=one_token)
         return cls(replace(whole, bad_word_ids=BadWordIds(), reasoning=None, reply=None), blank)
@@ -133,7 +135,7 @@ def _token_ids(checkpoint: Checkpoint, continuation: Any) -> list[int]:
 def _forced(sample: Sample, token_ids: list[int], mode: str) -> Sample:
     """Nothing ends it early. The stop set matters only where it is banned."""
     params = sample.params
-    names = ["cache_salt", *(() if mode == "raw" else _SHAPE_THE_DISTRIBUTION)]
+    names = [*_PASSED_ON, *(() if mode == "raw" else _SHAPE_THE_DISTRIBUTION)]
     settings = {name: getattr(params, name) for name in names}
     settings |= {"logprobs": params.logprobs or 0, "logprobs_mode": mode, "seed": 0}
     if mode != "raw" and (params.min_tokens or params.constraint):

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from endstop.contract.completion import Completion, Delta, Timing, TopLogprobs
-from endstop.contract.errors import EngineError, PromptError, engine_fault
-from endstop.contract.replay import ExpertRows, KeptSets
+from endstop.contract.errors import EngineError, PromptError, SettingError, engine_fault
+from endstop.contract.replay import ExpertRows, KeptSets, replay_data_in
 from endstop.contract.sample import Chunk, Sample
 from endstop.contract.stop_matcher import StopMatcher, StopState
 from endstop.contract.support import Verdict
@@ -41,14 +41,23 @@ class CompletionBuilder:
         columns = aborted.token_ids, aborted.logprobs, aborted.top_logprobs
         prompt_columns = aborted.prompt_logprobs, aborted.prompt_top_logprobs
         inserted: list[bool | None] = [not sampled for sampled in aborted.loss_mask]
-        chunk = Chunk(*columns, *prompt_columns, aborted.extra, inserted=inserted)
+        extra = {k: v for k, v in aborted.extra.items() if k not in replay_data_in(aborted.extra)}
+        chunk = Chunk(*columns, *prompt_columns, extra, inserted=inserted)
+        if self.sample.params.return_kept_sets and aborted.token_ids and not aborted.kept_sets:
+            raise SettingError(
+                "This completion does not hold the kept sets of its tokens. Give its extra too, or "
+                "turn return_kept_sets off."
+            )
         chunk.kept_sets = [*aborted.kept_sets.split()] if aborted.kept_sets else None
         self._earlier_experts += filter(None, [ExpertRows.stored_in(aborted.extra)])
         self.add(chunk)
 
     def remainder(self) -> Sample:
         """The sample, with what is recorded as its output so far."""
-        return replace(self.sample, output_token_ids=tuple(self._columns.token_ids))
+        rest = replace(self.sample, output_token_ids=tuple(self._columns.token_ids))
+        if self._earlier_experts and rest.params.return_routed_experts:  # it has the prompt's
+            return rest.with_settings(routed_experts_start=len(rest.prompt_token_ids))
+        return rest
 
     def label_from(self, start: int, version: str) -> None:
         """Give a weight version to each token from `start` on that has none."""
@@ -134,8 +143,8 @@ class CompletionBuilder:
         # A token's own row is the one that its logprob came from, and a later prefill may differ.
         last = len(self.sample.prompt_token_ids) - 1
         own = ExpertRows.runs(last, columns.routed_experts or [])
-        if parts := [*own, *self._earlier_experts]:
-            start = min(params.routed_experts_start, last)
+        if params.return_routed_experts and (parts := [*own, *self._earlier_experts]):
+            start = self.sample.first_expert_row
             data["routed_experts"] = ExpertRows.joined(parts, start, last + count).to_dict()
         return data
 

@@ -107,7 +107,13 @@ class Checkpoint(Vocabulary):
     @property
     def routing_shape(self) -> tuple[int, int]:
         """A MoE model's layers, and the experts that each chooses for a token."""
-        return self._text_config["num_hidden_layers"], self._text_config["num_experts_per_tok"]
+        try:
+            return self._text_config["num_hidden_layers"], self._text_config["num_experts_per_tok"]
+        except KeyError as error:
+            raise CheckpointError(
+                f"The config.json of {self.model} has no {error}, which gives the shape of its "
+                "routed experts. Add it."
+            ) from None
 
     def usable_context(self, max_model_len: int | None) -> int:
         """The context length to run with, given the user's limit."""

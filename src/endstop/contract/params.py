@@ -59,7 +59,7 @@ class Kind(Enum):
     CACHE = auto()  # changes what the prefix cache shares, never the sampling
     REASONING = auto()  # this and the next are upheld above the backend, which never sees them
     REPETITION = auto()
-    REPLAY = auto()  # data for a trainer; it never changes the sampling
+    REPLAY = auto()  # data for a trainer; it never changes the distribution
     EXTRA = auto()
 
 

@@ -53,9 +53,8 @@ class Sample:
 
     @property
     def first_expert_row(self) -> int:
-        """The first position whose routed experts are wanted. A resumed sample has its prompt's."""
-        last = len(self.prompt_token_ids) - 1
-        return last if self.output_token_ids else min(self.params.routed_experts_start, last)
+        """The first position whose routed experts are wanted. The output's own always are."""
+        return min(self.params.routed_experts_start, len(self.prompt_token_ids) - 1)
 
     def forced_at(self, position: int) -> int | None:
         return self.forced_token_ids[position] if position < len(self.forced_token_ids) else None

@@ -1,5 +1,6 @@
 """One request's order, checked, and the sampler's row for each of its tokens."""
 
+from array import array
 from collections.abc import Callable, Sequence
 from itertools import chain
 
@@ -64,8 +65,8 @@ class PluginRequest:
         )
         has_long_words = any(len(word) > 1 for word in order.bad_word_ids)
         self._needs_ids = has_long_words or is_in_use(params, Kind.PENALTY)
-        self._prompt: list[int] = []
-        self._output: list[int] = []
+        # As arrays, which become tensors quickly.
+        self._prompt, self._output = array("q"), array("q")
 
     def row(self, length: int, read_ids: ReadIds, masked: torch.Tensor | None) -> Row:
         """For the token after the first `length`. `masked` is its logits under the grammar."""
@@ -82,12 +83,12 @@ class PluginRequest:
             row.allowed = self._with_contracts_endings(masked > -torch.inf, sample.may_stop(output))
         return row
 
-    def _read(self, length: int, read_ids: ReadIds) -> list[int]:
+    def _read(self, length: int, read_ids: ReadIds) -> Sequence[int]:
         start = self._output_start
-        self._prompt = self._prompt or list(read_ids(0, start))
+        self._prompt = self._prompt or array("q", set(read_ids(0, start)))
         # The last one is read again, since a preempted request may draw it anew.
         known = max(0, min(len(self._output), length - start) - 1)
-        self._output[known:] = read_ids(start + known, length)
+        self._output[known:] = array("q", read_ids(start + known, length))
         return self._output
 
     def _with_contracts_endings(self, allowed: torch.Tensor, may_stop: bool) -> torch.Tensor:

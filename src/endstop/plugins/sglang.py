@@ -103,7 +103,8 @@ def _sample(original: Any, pipeline: Any, output: Any, batch: Any, **keywords: A
     info, logits = batch.sampling_info, output.next_token_logits
     params = enumerate(info.custom_params or ())
     reqs = {n: each.req for n, each in params if isinstance(each, _WithReq)}
-    if not reqs:
+    # Where a CUDA graph has sampled already, the client gets no records and fails the request.
+    if not reqs or keywords.get("graph_token_ids") is not None:
         return original(pipeline, output, batch, **keywords)
     lengths = (batch.seq_lens if batch.seq_lens_cpu is None else batch.seq_lens_cpu).tolist()
     places = [
@@ -116,6 +117,7 @@ def _sample(original: Any, pipeline: Any, output: Any, batch: Any, **keywords: A
     step = sample_step(logits, masked, places)  # first, since its own sampler overwrites the logits
     token_ids = original(pipeline, output, batch, **keywords)
     step.replace_tokens(token_ids)
+    pipeline.sampler._sync_token_ids_across_tp(token_ids, info)  # as it did for its own
     _replace_masks(output.sampling_mask_output, info.sampling_mask_batch_indices, step)
     return token_ids
 

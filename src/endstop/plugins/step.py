@@ -57,6 +57,8 @@ def sample_step(logits: torch.Tensor, masked: torch.Tensor | None, places: Seque
             for number, length in zip(due, lengths, strict=True):
                 step.lengths[number] = length
     except Exception:  # such as running out of memory; other clients' requests go on
+        if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+            raise  # or this rank would go on with other tokens than the rest
         _log.exception("Endstop's plug-in failed to sample a batch")
     return step
 

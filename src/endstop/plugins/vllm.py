@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import vllm
@@ -25,6 +26,8 @@ _TESTED = (0, 35)
 # The sampler and the grammar worker: of the runner for GPUs, and of that for CPUs without Triton.
 _GPU_RUNNER = "gpu.sample.sampler:Sampler", "gpu.structured_outputs:StructuredOutputsWorker"
 _CPU_RUNNER = "cpu.sampler:CPUSampler", "cpu.structured_outputs:CPUStructuredOutputsWorker"
+# For each sampler, Endstop's requests by their slot in the runner's tables.
+_requests: WeakKeyDictionary[Any, dict[int, PluginRequest | None]] = WeakKeyDictionary()
 _before_the_masks = threading.local()  # `logits`, from the grammar worker to the sampler
 
 
@@ -65,6 +68,7 @@ def _check_config(config: Any) -> None:
         {
             "speculative decoding": config.speculative_config,
             "watermarking": config.watermark_config,
+            "--masked-token-ids": config.model_config.masked_token_ids,
             "a diffusion model": config.model_config.is_diffusion,
             "--enable-batch-sharded-sampling": config.parallel_config.enable_batch_sharded_sampling,
             "--return-sampling-mask": config.model_config.return_sampling_mask,
@@ -103,14 +107,9 @@ def _start_worker(original: Any, worker: Any) -> None:
     warm_up(worker.vllm_config.model_config.get_vocab_size(), worker.device)
 
 
-def _requests(sampler: Any) -> dict[int, PluginRequest | None]:
-    """Endstop's, by their slot in the runner's tables."""
-    return vars(sampler).setdefault("endstop_requests", {})  # type: ignore[no-any-return]
-
-
 def _add_request(original: Any, sampler: Any, slot: int, params: Any) -> None:
     original(sampler, slot, params)
-    requests, states = _requests(sampler), sampler.req_states
+    requests, states = _requests.setdefault(sampler, {}), sampler.req_states
     requests.pop(slot, None)
     if (text := _order_of(params)) is not None:
         lengths = getattr(states.prompt_len, "np", states.prompt_len)  # a GPU's table has two sides
@@ -121,13 +120,16 @@ def _add_request(original: Any, sampler: Any, slot: int, params: Any) -> None:
             _log.warning("%s", error)
 
 
-def _apply_masks(original: Any, worker: Any, logits: torch.Tensor, *arguments: Any) -> None:
-    _before_the_masks.logits = logits.clone()
-    original(worker, logits, *arguments)
+def _apply_masks(original: Any, worker: Any, logits: torch.Tensor, batch: Any, *rest: Any) -> None:
+    slots = batch.idx_mapping_np.tolist()
+    ours = (requests.get(slot) for requests in _requests.values() for slot in slots)
+    if any(request and request.has_grammar for request in ours):
+        _before_the_masks.logits = logits.clone()
+    original(worker, logits, batch, *rest)
 
 
 def _sample(original: Any, sampler: Any, logits: torch.Tensor, batch: Any) -> Any:
-    unmasked, requests = vars(_before_the_masks).pop("logits", None), _requests(sampler)
+    unmasked, requests = vars(_before_the_masks).pop("logits", None), _requests.get(sampler, {})
     ours = [(n, slot) for n, slot in enumerate(batch.idx_mapping_np.tolist()) if slot in requests]
     if not ours:
         return original(sampler, logits, batch)

@@ -1,12 +1,11 @@
 """The steps before temperature: bias, penalties and bans."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from endstop.sampling.row import Row
 from endstop.sampling.transfer import to_device
@@ -28,24 +27,24 @@ def edit_logits(logits: torch.Tensor, row: Row, shared: dict[int, Any] | None = 
     """
     params, shared = row.params, {} if shared is None else shared
 
-    def tensor(values: Iterable[float], dtype: type = np.int64) -> torch.Tensor:
-        return to_device(np.fromiter(values, dtype), logits.device)
+    def tensor(values: ArrayLike, dtype: type = np.int64) -> torch.Tensor:
+        return to_device(np.array(values, dtype), logits.device)
 
     if bias := params.logit_bias:
         if id(bias) not in shared:
-            shared[id(bias)] = tensor(bias), tensor(bias.values(), np.float32)
+            shared[id(bias)] = tensor([*bias]), tensor([*bias.values()], np.float32)
         logits.index_add_(0, *shared[id(bias)])
     if params.repetition_penalty != 1:
         if id(prompt := row.prompt_token_ids) not in shared:
-            shared[id(prompt)] = tensor(set(prompt))
-        # A token that is in both is given the same new value twice.
-        seen = torch.cat([shared[id(prompt)], tensor(set(row.output_token_ids))])
+            shared[id(prompt)] = tensor(prompt)
+        # A token that comes twice is given the same new value twice.
+        seen = torch.cat([shared[id(prompt)], tensor(row.output_token_ids)])
         values, penalty = logits[seen].double(), params.repetition_penalty
         logits[seen] = torch.where(values > 0, values / penalty, values * penalty).float()
     if params.presence_penalty or params.frequency_penalty:
-        counts = Counter(row.output_token_ids)
-        costs = [params.presence_penalty + params.frequency_penalty * n for n in counts.values()]
-        logits[tensor(counts)] -= tensor(costs, np.float32)
+        token_ids, counts = np.unique(row.output_token_ids, return_counts=True)
+        costs = params.presence_penalty + params.frequency_penalty * counts
+        logits[tensor(token_ids)] -= tensor(costs, np.float32)
     # Bans subtract infinity, so that a ban cannot hide a NaN.
     if row.banned:
         logits[tensor(row.banned)] -= math.inf

@@ -20,6 +20,7 @@ MODE_STAGES: dict[str, Stages] = {
     "processed": frozenset({"edits", "temperature", "filters"}),
 }
 RAW_AFTER_EDITS: Stages = frozenset({"edits"})
+_REPLAY_LEG_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -150,6 +151,7 @@ class Dialect:
     allows_by: Literal["list", "bias", "grammar", "nothing"] = "nothing"
     # Set where a stream lacks ids or cannot be aborted: short legs stand in for it.
     max_leg_tokens: int | None = None
+    streams_repeat: bool = False  # whether each event of a stream holds all the earlier ones
 
     # The modes that the engine may be in. With several, a probe finds out which.
     logprob_stages: Mapping[str, Stages]
@@ -164,6 +166,11 @@ class Dialect:
 
     def has(self, setting: str) -> bool:
         return self.settings[setting].field is not None
+
+    def max_leg_tokens_for(self, params: SamplingParams) -> int | None:
+        """Routed experts come only at a request's end, and kept sets are too large to repeat."""
+        replays = params.return_routed_experts or (params.return_kept_sets and self.streams_repeat)
+        return self.max_leg_tokens or (_REPLAY_LEG_TOKENS if replays else None)
 
     def changed(self, settings: Mapping[str, Entry] = {}, **fields: Any) -> Self:
         """The dialect of another version or path."""

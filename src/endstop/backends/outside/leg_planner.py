@@ -21,7 +21,6 @@ from endstop.grammar.ebnf import one_token_of
 _MAX_LISTED_IDS = 1024  # vLLM's limit on a bias or an allow-list
 FORCING_BIAS = 1000.0  # beyond any logit, and float32 still resolves 1e-4 there
 _FIRST_LEG_TOKENS = 16
-_ROUTED_LEG_TOKENS = 256  # engines give routed experts only for a request that is read to its end
 
 
 class LegPlanner:
@@ -32,8 +31,7 @@ class LegPlanner:
         self._dialect, self._sample, self._params = dialect, sample, params
         self._watched, self._strict = job.streamed or always_stream, job.strict
         fresh = not sample.output_token_ids
-        routed_leg_tokens = _ROUTED_LEG_TOKENS if params.return_routed_experts else None
-        self._max_leg_tokens = dialect.max_leg_tokens or routed_leg_tokens
+        self._max_leg_tokens = dialect.max_leg_tokens_for(params)
 
         self._sends_bad_words = dialect.has("bad_words") and fresh
         self._has_all_stop_ids = len(sample.ending_ids) <= dialect.max_stop_ids

@@ -23,6 +23,7 @@ _GREEDY = {name: NEUTRAL[name] for name in (*wire.SETTINGS, "bad_words")} | {"te
 def with_plugin(dialect: Dialect) -> Dialect:
     """The engine's own fields stay, since probes use them and orders send them as neutral."""
     native = {n: Entry(Support.NATIVE, dialect.settings[n].field) for n in _GREEDY}
+    dialect = dialect.doubting("extra", "the plug-in does not see the engine's own sampling fields")
     return dialect.changed(
         native,
         has_plugin=True,
@@ -53,6 +54,7 @@ class PluginPlanner(LegPlanner):
         if sample.forced_token_ids:  # its grammar would fail the request at a token that it bans
             dialect = dialect.without_grammars()
         super().__init__(dialect, replace(job, sample=greedy, streamed=streamed), always_stream)
+        self._max_leg_tokens = dialect.max_leg_tokens_for(params)
         self._always_masks = (
             "filters" in stages_in_use(sample)
             or params.return_kept_sets

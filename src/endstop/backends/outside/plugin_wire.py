@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
+from endstop.contract import limits
 from endstop.contract.completion import ranked
 from endstop.contract.errors import ALL_BANNED, NOT_FINITE, EngineError, SamplingError, engine_fault
 from endstop.contract.params import SAMPLING_VALUES, SamplingParams
@@ -38,6 +39,11 @@ _FAILURES = {
 }
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
+# The contract's limits, with room for EOS ids, a word's second spelling and special tokens.
+_StopIds = Annotated[list[_Count], msgspec.Meta(max_length=2 * limits.MAX_STOP_TOKEN_IDS)]
+_Word = Annotated[
+    tuple[_Count, ...], msgspec.Meta(min_length=1, max_length=2 * limits.MAX_BAD_WORD_BYTES)
+]
 
 
 class Order(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -46,9 +52,9 @@ class Order(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     protocol: int
     settings: dict[str, Any]
     resumed: _Count = 0  # how many of the prompt's last tokens are the sample's own output
-    stop_set: list[_Count] = []
-    ending_ids: list[_Count] = []
-    bad_word_ids: list[Annotated[tuple[_Count, ...], msgspec.Meta(min_length=1)]] = []
+    stop_set: _StopIds = []
+    ending_ids: _StopIds = []
+    bad_word_ids: Annotated[list[_Word], msgspec.Meta(max_length=4 * limits.MAX_BAD_WORDS)] = []
     has_grammar: bool = False  # whether the engine masks this request's logits
     allowed: bytes | None = None  # a bit for each id, for the first token
     forced: list[_Count] = []  # from the first new token on

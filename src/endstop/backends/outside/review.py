@@ -6,8 +6,8 @@ from endstop.backends.outside.dialect import MODE_STAGES, Dialect
 from endstop.backends.outside.leg_planner import LegPlanner, redraw_verdicts
 from endstop.backends.outside.logprob_modes import difference
 from endstop.backends.protocol import Job
-from endstop.contract.layers import is_neutral
-from endstop.contract.params import FIRST_RELEASE_SETTINGS, SamplingParams
+from endstop.contract.layers import is_in_use, is_neutral
+from endstop.contract.params import FIRST_RELEASE_SETTINGS, Kind, SamplingParams
 from endstop.contract.sample import Sample
 from endstop.contract.support import Support, Verdict
 
@@ -48,7 +48,7 @@ def _review_emulation(dialect: Dialect, planner: LegPlanner, job: Job) -> Iterat
     for name in planner.redrawn:
         yield from redraw_verdicts(dialect, params, name)
     takes_legs = sample.output_token_ids or planner.redrawn or job.goes_on_later
-    if planner.keeps_penalty_counts and (takes_legs or params.return_routed_experts):
+    if planner.keeps_penalty_counts and (takes_legs or is_in_use(params, Kind.REPLAY)):
         name = "presence_penalty" if params.presence_penalty else "frequency_penalty"
         reason = "it cannot restore the output's counts in the middle of a sample"
         if not dialect.has("logit_bias"):

@@ -79,6 +79,7 @@ def dialect_for(flags: dict[str, Any], routed: bool = False) -> d.Dialect:
     """`flags` is empty where they are hidden, as behind a router."""
     version = parse_version(flags.get("version"))
     dialect = _by_version(version, flags) if version else _UNKNOWN_VERSION
+    dialect = dialect.changed(streams_repeat=not flags.get("incremental_streaming_output"))
     if flags.get("enable_deterministic_inference"):
         dialect = dialect.changed(needs_seed=True)  # or every unseeded request gets 42
     if flags.get("speculative_algorithm") and any((flags.get(t) or 1) < 1 for t in _THRESHOLDS):
