@@ -170,6 +170,10 @@ def test_a_session_and_its_export(endstop, moe_folder, plain, tmp_path):
             [choice] = reply["choices"]
             messages += [{"role": "assistant", "content": choice["message"]["content"]}, *CHAT]
             starts.append(choice["routed_experts"]["start"])
+        body = {"prompt": "abc", "seed": 0, "regex": "[a-z]{4}"}
+        [direct] = server.post("/v1/completions", body)["choices"]
+        assert server.in_three_calls(server, "/v1/completions", body)["choices"] == [direct]
+        assert len(direct["kept_sets"]["counts"]) == direct["routed_experts"]["shape"][0] - 2
         endstop("export", server.url, "--output", tmp_path / "out.parquet")
     [row] = parquet.read_table(tmp_path / "out.parquet").to_pylist()
     assert starts == [0, *(turn["end"] - 1 for turn in row["turns"][:2])]

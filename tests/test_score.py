@@ -3,7 +3,15 @@ import math
 import pytest
 import torch
 
-from endstop import LLM, ContextLengthError, PromptError, Request, SamplingError
+from endstop import (
+    LLM,
+    Completion,
+    ContextLengthError,
+    PromptError,
+    Request,
+    SamplingError,
+    SettingError,
+)
 from tests.support import models
 
 SETTINGS = [
@@ -49,8 +57,21 @@ def test_a_token_that_is_ruled_out_has_no_mass(tiny):
     assert [each.logprobs for each in scores] == [[0.0], [-math.inf]]
     [banned] = tiny.score("a", "xyz", bad_words=["y"], logprobs_mode="tempered")
     assert [value == -math.inf for value in banned.logprobs] == [False, True, False]
-    with pytest.raises(SamplingError, match="does not allow token id 121"):
-        tiny.score("a", "xyz", regex="x+", logprobs_mode="tempered")
+    assert tiny.score("a", "xy", regex="x+", logprobs_mode="tempered")[0].logprobs[1] == -math.inf
+    with pytest.raises(SamplingError, match=r"(?s)does not allow token id 121.*continuation 1"):
+        tiny.score("a", ["x", "xyz"], regex="x+", logprobs_mode="tempered")
+
+
+def test_a_completion_is_rescored_under_its_own_settings(byte_checkpoint):
+    lower = {"top_k": 3, "temperature": 0.5, "logprobs": 0, "logprobs_mode": "processed"}
+    with LLM(byte_checkpoint, params=lower) as llm:
+        requests = [Request("hi", top_k=-1), Request("hi", temperature=1), Request("hi")]
+        done = llm.generate(requests, max_tokens=9, seed=1)
+        for sampled, score in zip(done, llm.score(done), strict=True):
+            assert score.logprobs == pytest.approx(sampled.logprobs, abs=1e-4)
+        assert llm.score(done[0], logprobs_mode="raw")[0].logprobs_mode == "raw"
+        with pytest.raises(SettingError, match="does not hold its settings"):
+            llm.score(Completion(**done[0].to_dict()))
 
 
 def test_kinds_of_input(tiny):
@@ -67,7 +88,7 @@ def test_kinds_of_input(tiny):
         (["a", "b"], ["c"], PromptError, "2 prompts and 1 continuations"),
         ("a", "", PromptError, "some text or token ids"),
         ("a", [], PromptError, "some text or token ids"),
-        ("a", None, PromptError, "text or token ids"),
+        ("a", None, PromptError, "Give continuations"),
         ("a", [1, 999], PromptError, "999, which is no id"),
         ("a", [1, 2.5], PromptError, "2.5, which is no id"),
         ("a", [1] * models.CONTEXT, ContextLengthError, "too long to score"),

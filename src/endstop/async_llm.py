@@ -31,7 +31,7 @@ from endstop.contract.sample import Sample
 from endstop.contract.seeds import row_seed
 from endstop.off_loop import LARGE, off_loop, size_of
 from endstop.prepare import PreparedRequest, Preparer, prepare
-from endstop.score import Continuations, Score, Scoring, paired
+from endstop.score import Completions, Continuations, Score, Scoring, naming_continuation, to_score
 
 ModelLike = str | os.PathLike[str] | Checkpoint
 WeightsLike = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
@@ -173,36 +173,42 @@ class AsyncLLM:
 
     async def score(
         self,
-        prompts: Prompts,
-        continuations: Continuations,
+        prompts: Prompts | Completions,
+        continuations: Continuations | None = None,
         params: ParamsLike = None,
         **settings: Any,
     ) -> list[Score]:
         """The logprobs that each continuation would have had if it was sampled with these settings.
 
-        Give one continuation for each prompt, or several for one prompt. They are token ids, or
-        text that is encoded by itself.
+        Give one continuation for each prompt, or several for one prompt. Or give completions
+        alone, whose own settings then take the place of this LLM's.
         """
-        pairs = paired(as_requests(prompts), continuations)
         await self.start()
         call_params, backend = as_params(params, **settings), self.backend
         modes = backend.forced_modes if isinstance(backend, Forcible) else ()
 
-        def plan(request: Request, continuation: Any) -> Scoring:
-            sample = self._prepare(request, call_params).sample
-            return Scoring.of(self.checkpoint, backend.context_length, sample, continuation, modes)
+        def plan(request: Request, continuation: Any, own: SamplingParams | None) -> Scoring:
+            layers = self._layers if own is None else [own]
+            model = self.checkpoint, backend.context_length
+            sample = prepare(*model, request, *layers, call_params).sample
+            return Scoring.of(*model, sample, continuation, modes)
 
-        plans = [
-            await off_loop(partial(plan, *each), _size(each[0]) + size_of(each[1]))
-            for each in pairs
-        ]
+        plans = []
+        for number, each in enumerate(to_score(prompts, continuations, call_params)):
+            with naming_continuation(number):
+                plans.append(
+                    await off_loop(partial(plan, *each), _size(each[0]) + size_of(each[1]))
+                )
 
         async def builders() -> Builders:
             for each in plans:
                 yield [CompletionBuilder(self.checkpoint, each.sample)]
 
-        results = await self._run(self._new_call(streamed=False), builders)
-        return [each.score(result) for each, result in zip(plans, results, strict=True)]
+        scores = []
+        for number, result in enumerate(await self._run(self._new_call(streamed=False), builders)):
+            with naming_continuation(number):
+                scores.append(plans[number].score(result))
+        return scores
 
     async def resume(self, completion: Completion, params: ParamsLike = None) -> Completion:
         """Carry an aborted completion on to its end.

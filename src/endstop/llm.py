@@ -16,7 +16,7 @@ from endstop.contract.completion import Completion, Delta
 from endstop.contract.params import ParamsLike
 from endstop.contract.request import Prompts
 from endstop.loop_thread import LoopThread
-from endstop.score import Continuations, Score
+from endstop.score import Completions, Continuations, Score
 
 
 class Stream:
@@ -143,8 +143,8 @@ class LLM:
 
     def score(
         self,
-        prompts: Prompts,
-        continuations: Continuations,
+        prompts: Prompts | Completions,
+        continuations: Continuations | None = None,
         params: ParamsLike = None,
         **settings: Any,
     ) -> list[Score]:

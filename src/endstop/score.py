@@ -4,7 +4,8 @@ A backend that can be made to take the tokens scores them as it would have sampl
 mode. Any other gives them as prompt logprobs, which are raw.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -18,14 +19,16 @@ from endstop.contract.errors import (
     EngineError,
     PromptError,
     RefusedError,
+    SettingError,
 )
 from endstop.contract.layers import resolve
 from endstop.contract.names import quote
 from endstop.contract.params import Kind, SamplingParams, settings_of_kind
-from endstop.contract.request import Request
+from endstop.contract.request import Request, as_requests
 from endstop.contract.sample import Sample
 from endstop.contract.values import LogprobsMode, plain
 
+Completions = Completion | Sequence[Completion]
 Continuation = str | Sequence[int]
 Continuations = Continuation | Sequence[Continuation]
 _PASSED_ON = settings_of_kind(Kind.CACHE, Kind.EXTRA)
@@ -46,7 +49,30 @@ class Score:
     approximate: list[str] = field(default_factory=list)
 
 
-def paired(requests: list[Request], continuations: Continuations) -> list[tuple[Request, Any]]:
+def to_score(
+    prompts: Any, continuations: Continuations | None, given: SamplingParams
+) -> list[tuple[Request, Any, SamplingParams | None]]:
+    """Each prompt and continuation, with the resolved settings that it was sampled under."""
+    if continuations is not None:
+        return [(*pair, None) for pair in _paired(as_requests(prompts), continuations)]
+    done = prompts if isinstance(prompts, list | tuple) else [prompts]
+    if not all(isinstance(each, Completion) for each in done):
+        raise PromptError("Give continuations to score, or completions in place of the prompts.")
+    if not given.model_fields_set and not all(each.params for each in done):
+        raise SettingError("A completion does not hold its settings. Give them as params.")
+    return [(Request(each.prompt_token_ids), each.token_ids, each.params) for each in done]
+
+
+@contextmanager
+def naming_continuation(number: int) -> Iterator[None]:
+    try:
+        yield
+    except EndstopError as error:
+        error.add_note(f"That was continuation {number}.")
+        raise
+
+
+def _paired(requests: list[Request], continuations: Continuations) -> list[tuple[Request, Any]]:
     """One continuation for each prompt, or any number of them for a single prompt."""
     given = plain(continuations)
     if not isinstance(given, Sequence) or isinstance(given, bytes):
@@ -86,7 +112,8 @@ class Scoring:
                 f"This backend scores only raw logprobs, not {mode} ones. Ask for raw ones, or "
                 "start vLLM or SGLang with Endstop's plug-in."
             )
-        is_forced = mode in forced_modes
+        # An engine's own prompt logprobs have a lower limit on the top ones.
+        is_forced = mode in forced_modes or bool(forced_modes and params.logprobs)
         if len(prompt) + len(token_ids) + (not is_forced) > context_length:
             raise ContextLengthError(
                 f"A prompt of {len(prompt):,} tokens and a continuation of {len(token_ids):,} are "

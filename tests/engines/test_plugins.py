@@ -1,6 +1,7 @@
 """Endstop's sampler inside real vLLM and SGLang."""
 
 import json
+import math
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -86,7 +87,9 @@ def test_scores_equal_the_embedded_engines(inside, smol, mode):
         assert other.logprobs == pytest.approx(one.logprobs, abs=1e-3)
     if mode != "raw":
         with pytest.raises(SamplingError, match="does not allow"):
-            inside.llm.score(requests[1], " 3 x", **settings)
+            inside.llm.score(requests[1], " 3 x 4", **settings)
+        assert inside.llm.score(requests[1], " 3 x", **settings)[0].logprobs[-1] == -math.inf
+    assert len(inside.llm.score("1,", " 2", logprobs=50, **settings)[0].top_logprobs[0]) == 50
 
 
 def raw(inside, order=None, **params):

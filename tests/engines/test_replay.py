@@ -1,5 +1,6 @@
 """Kept sets and routed experts from real engines, on a tiny MoE model."""
 
+import numpy as np
 import pytest
 
 from endstop import LLM, Conversation, RefusedError, Request
@@ -8,6 +9,8 @@ from tests.support import models
 from tests.support.replay import check_kept_sets, check_routed_experts, check_sequence
 from tests.support.varied import differences, varied_requests
 
+SHAPE = {"hidden_size": 64, "head_dim": 32, "moe_intermediate_size": 32, "num_experts": 8}
+SHAPE |= {"max_position_embeddings": 2048}
 ROUTED = "--enable-return-routed-experts"
 KEPT = {"return_kept_sets": True, "logprobs": 0, "logprobs_mode": "processed", "seed": 0}
 KEPT |= {"max_tokens": 40, "ignore_eos": True}
@@ -18,9 +21,7 @@ REQUESTS += [Request("<think>", thinking_budget=3)]
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    shape = {"hidden_size": 64, "head_dim": 32, "moe_intermediate_size": 32, "num_experts": 8}
-    folder = tmp_path_factory.mktemp("moe")
-    return models.save_tiny(folder, "qwen3_moe", max_position_embeddings=2048, **shape)
+    return models.save_tiny(tmp_path_factory.mktemp("moe"), "qwen3_moe", **SHAPE)
 
 
 @pytest.mark.parametrize(("engine", "flags"), [(GPU_RUNNER, []), ("sglang", [OVERLAP])])
@@ -31,7 +32,8 @@ def test_with_the_plugin_under_the_schedulers_that_gpus_use(engine, flags, folde
         LLM(folder, family_of(engine), url, strict=True) as llm,
         LLM(folder) as embedded,
     ):
-        both = (each.generate(varied_requests(10)) for each in (embedded, llm))
+        scoped = Request("<think>", KEPT, regex="a", constraint_scope="answer", max_tokens=3)
+        both = (each.generate([*varied_requests(10), scoped]) for each in (embedded, llm))
         near_ties, error = differences(folder, llm.checkpoint, *both)
         assert (near_ties, error < 1e-3) == ([], True)
         done = llm.generate(REQUESTS, top_p=0.8, return_routed_experts=True, **KEPT)
@@ -70,6 +72,28 @@ def test_a_plain_sglangs_own(folder, tmp_path):
         assert each.kept_sets.split() == expected
     for each in done[:3]:
         check_routed_experts(plain, each)
+
+
+def test_no_token_gets_the_experts_of_weights_that_did_not_make_it(folder, tmp_path):
+    other = models.save_tiny(tmp_path / "other", "qwen3_moe", 1, **SHAPE)
+    flags = [ROUTED, "--admin-api-key", "sesame"]
+    with (
+        serve("sglang", folder, None, flags, tmp_path / "log") as url,
+        LLM(folder, "sglang", url, api_key="sesame") as llm,
+    ):
+        stream = llm.stream("hi", max_tokens=700, ignore_eos=True, return_routed_experts=True)
+        while len(next(stream).token_ids) < 128:  # the next request is then a long one
+            pass
+        llm.update_weights(other, "new")
+        done = [*stream][-1].completion
+    assert [each["version"] for each in done.weight_versions] == ["default", "new"]
+    whole, turn = done.prompt_token_ids + done.token_ids, done.weight_versions[1]["start"] + 1
+    old, new = (models.plain_routed_experts(models.plain_model(f), whole) for f in (folder, other))
+    rows = np.sort(done.routed_experts)
+    is_old, is_unknown = ((rows[:turn] == each).all((1, 2)) for each in (old[:turn], -1))
+    assert (is_old | is_unknown).all()
+    assert is_old[:250].all()
+    np.testing.assert_array_equal(rows[turn:], new[turn:-1])
 
 
 def test_a_plain_vllms_own_masks(folder, tmp_path):

@@ -49,7 +49,12 @@ class CompletionBuilder:
                 "turn return_kept_sets off."
             )
         chunk.kept_sets = [*aborted.kept_sets.split()] if aborted.kept_sets else None
-        self._earlier_experts += filter(None, [ExpertRows.stored_in(aborted.extra)])
+        if (rows := ExpertRows.stored_in(aborted.extra)) is not None:
+            self._earlier_experts.append(rows)
+            own = rows.experts[len(rows.experts) - len(inserted) :]
+            chunk.routed_experts = [
+                None if i else row for i, row in zip(inserted, own, strict=True)
+            ]
         self.add(chunk)
 
     def remainder(self) -> Sample:
@@ -140,12 +145,13 @@ class CompletionBuilder:
         params, columns, data = self.sample.params, self._columns, {}
         if params.return_kept_sets:
             data["kept_sets"] = KeptSets.of((columns.kept_sets or [None] * count)[:count])._asdict()
-        # A token's own row is the one that its logprob came from, and a later prefill may differ.
-        last = len(self.sample.prompt_token_ids) - 1
-        own = ExpertRows.runs(last, columns.routed_experts or [])
-        if params.return_routed_experts and (parts := [*own, *self._earlier_experts]):
-            start = self.sample.first_expert_row
-            data["routed_experts"] = ExpertRows.joined(parts, start, last + count).to_dict()
+        last, start = len(self.sample.prompt_token_ids) - 1, self.sample.first_expert_row
+        own = list(ExpertRows.runs(last, (columns.routed_experts or [])[:count]))
+        if params.return_routed_experts and (parts := [*self._earlier_experts, *own]):
+            rows = ExpertRows.joined(parts, start, last + count)
+            for part in own:  # even if unknown: a later prefill is not what its logprob came from
+                rows.experts[part.start - start : part.end - start] = part.experts
+            data["routed_experts"] = rows.to_dict()
         return data
 
     def _note_time(self, chunk: Chunk) -> None:

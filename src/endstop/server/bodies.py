@@ -191,6 +191,8 @@ class GeneratedChoice(BaseModel):
     approximate: _List[str] | None = None
     logprobs_mode: str | None = None
     inserted: _List[int] | None = None
+    kept_sets: Any = None
+    routed_experts: Any = None
 
 
 class Usage(BaseModel):

@@ -13,6 +13,7 @@ from endstop.checkpoint import Checkpoint
 from endstop.contract.errors import SettingError
 from endstop.contract.limits import MAX_SAMPLES
 from endstop.contract.params import CONSTRAINTS
+from endstop.contract.replay import replay_data_in
 from endstop.contract.stop_matcher import StopMatcher, StopState
 from endstop.contract.values import Scope
 from endstop.server import bodies
@@ -193,7 +194,7 @@ class _Derenderer:
     def _details(self, choice: bodies.GeneratedChoice, is_last: bool) -> dict[str, Any]:
         """What was held back is declared, unless generate shows that it was upheld."""
         assert self._state.settled
-        details, settled = details_of(choice), self._state.settled
+        details, settled = details_of(choice) | replay_data_in(vars(choice)), self._state.settled
         declared = [*(choice.approximate or ()), *settled.approximate]
         for name in settled.held_back if is_last else ():
             if name == "thinking_budget" and choice.inserted is None:

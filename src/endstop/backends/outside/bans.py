@@ -60,7 +60,7 @@ class Bans:
 
     def _advance(self, token: int) -> bool:
         if self._sample.forced_token_ids:  # a banned one is scored all the same
-            if self._cursor and token not in self._sample.ending_ids:
+            if self._cursor and len(self.output) + 1 < self._sample.max_tokens:
                 self._cursor.consume(token)
             return True
         if token in self._sample.banned_after(self.output):

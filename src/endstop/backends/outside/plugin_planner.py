@@ -60,6 +60,7 @@ class PluginPlanner(LegPlanner):
             or params.return_kept_sets
             or (params.logprobs is not None and params.logprobs_mode != "raw")
         )
+        self._token_bytes = job.grammar.vocabulary.token_bytes if job.grammar else ()
         # Engines take a special token's name as text. The contract bans it unless it is named.
         self._special_ids: list[int] = []
         if job.grammar and self._grammar and not names_tokens(job.grammar.ebnf):
@@ -79,6 +80,10 @@ class PluginPlanner(LegPlanner):
             order.bad_word_ids += [(t,) for t in self._special_ids if t < bans.vocab_size]
         elif bans.rejected or (is_on_the_client and self._always_masks):
             order.allowed, asked["max_tokens"] = np.packbits(bans.allowed()).tobytes(), 1
+        elif self._token_bytes and not self._is_constrained:
+            # Even in open reasoning, a grammar bans the ids that pad the vocabulary.
+            banned = np.flatnonzero(~bans.allowed()).tolist()
+            order.bad_word_ids += [(token,) for token in banned if not self._token_bytes[token]]
         if is_on_the_client or order.allowed:
             settings.pop("min_tokens", None)  # a grammar that allows no more must be free to end
         greedy = leg.params.model_copy(update=asked)

@@ -15,6 +15,7 @@ from endstop.backends.outside.replay import add_routed_experts
 from endstop.backends.outside.server_connection import Reading
 from endstop.checkpoint import Checkpoint
 from endstop.contract.errors import EngineError, EngineUnavailableError
+from endstop.contract.replay import UNKNOWN_EXPERT
 from endstop.contract.support import Support
 
 
@@ -95,6 +96,14 @@ def read(event: dict[str, Any], reading: Reading, streaming: Streaming, model: C
         if reading.leg.params.return_routed_experts and "routed_experts" in chunk.extra:
             experts = np.frombuffer(base64.b64decode(chunk.extra.pop("routed_experts")), np.int32)
             add_routed_experts(chunk, reading.leg, experts.reshape(-1, *model.routing_shape))
+            if (rows_by_token := chunk.routed_experts) and meta.get("num_retractions"):
+                # If that was for an update, the earlier tokens' rows are the new weights'.
+                stale = max(
+                    (each["start"] for each in meta.get("weight_versions") or ()), default=0
+                )
+                rows_by_token[:stale] = [
+                    np.full_like(r, UNKNOWN_EXPERT) for r in rows_by_token[:stale]
+                ]
 
 
 def _new_masks(meta: dict[str, Any], reading: Reading, streaming: Streaming) -> list[Any]:

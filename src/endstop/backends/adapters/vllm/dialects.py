@@ -59,7 +59,10 @@ DIALECT = d.Dialect(
 )
 NEED_A_TOKENIZER = {name: d.ON_THE_CLIENT[name] for name in ("stop", "bad_words")}
 NEED_A_TOKENIZER["grammar"] = d.CHECKED_ON_THE_CLIENT
-_ONLY_AT_THE_END = d.refused("endstop serve gives it only whole", "use the engine's own URL")
+_ONLY_AT_THE_END = d.refused(
+    "endstop serve sends it only at a request's end, which a stop may cut off",
+    "use the engine's own URL",
+)
 # `endstop serve` has the same route, and keeps the contract itself.
 ENDSTOP_SERVER = DIALECT.changed(
     {
