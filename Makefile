@@ -41,6 +41,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.jobs
 	$(BIN)/python -m benchmarks.grammars
 	$(BIN)/python -m benchmarks.stalls
+	$(BIN)/python -m benchmarks.audit
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@ driver (backends/). docs/architecture.md follows a request from end to end.
 """
 
 from endstop.async_llm import AsyncLLM
+from endstop.audit import AuditReport, Finding, audit_rollouts
 from endstop.chat import CallFormat, ChatFormat, Family
 from endstop.checkpoint import Checkpoint
 from endstop.config import Config, load_config
@@ -39,6 +40,7 @@ __all__ = [
     "LLM",
     "ApproximateWarning",
     "AsyncLLM",
+    "AuditReport",
     "CallFormat",
     "ChatFormat",
     "ChatWarning",
@@ -54,6 +56,7 @@ __all__ = [
     "EngineError",
     "EngineUnavailableError",
     "Family",
+    "Finding",
     "GenerationError",
     "Message",
     "PromptError",
@@ -67,5 +70,6 @@ __all__ = [
     "StopState",
     "ToolCall",
     "Trajectory",
+    "audit_rollouts",
     "load_config",
 ]

@@ -83,8 +83,11 @@ def test_a_job_goes_on(release, endstop, tmp_path, name):
         done = endstop(*record.job_arguments(release, fake.url, tmp_path / name))
         assert (done.status, len(fake.requests)) == (0, 2), done.err
         endstop(*record.job_arguments(release, fake.url, tmp_path / f"new-{name}"))
-    assert rows(tmp_path / name)[:4] == rows(release / name)
-    assert rows(tmp_path / name) == rows(tmp_path / f"new-{name}")
+    went_on, anew = rows(tmp_path / name), rows(tmp_path / f"new-{name}")
+    assert went_on[4:] == anew[4:]
+    for old, kept, again in zip(rows(release / name), went_on, anew, strict=False):
+        assert old.items() <= again.items()  # a new row may have more columns
+        assert kept == dict.fromkeys(kept) | old
 
 
 def test_a_report_is_a_baseline(release, endstop, probe_folder, tmp_path):

@@ -2,11 +2,11 @@
 
 import csv
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, TextIO
 
-from endstop.batch.row import PROMPT_COLUMNS, RawRow
+from endstop.batch.row import RawRow
 from endstop.contract.errors import InputError
 from endstop.contract.names import quote, snake_case
 from endstop.files.text import UNDECODED
@@ -32,10 +32,10 @@ class _Lines:
         return self.taken[-1][1]
 
 
-def read_csv(file: TextIO) -> Iterator[RawRow]:
+def read_csv(file: TextIO, key_columns: Sequence[str]) -> Iterator[RawRow]:
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARACTERS))
     lines = _Lines(file)
-    header, dialect = _find_header(lines)
+    header, dialect = _find_header(lines, key_columns)
     while True:
         lines.taken.clear()
         try:
@@ -51,8 +51,8 @@ def read_csv(file: TextIO) -> Iterator[RawRow]:
             yield RawRow(f"line {lines.taken[0][0]}", _content(header, cells), is_text=True)
 
 
-def _find_header(lines: _Lines) -> tuple[list[str], dict[str, Any]]:
-    """The first line that names a prompt column. What stands above it is a title."""
+def _find_header(lines: _Lines, key_columns: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    """The first line that names a key column. What stands above it is a title."""
     for line in islice(lines, _MAX_TITLE_LINES):
         for separator in _SEPARATORS:
             # A prompt's own leading space counts, unless the header shows spaces to be layout.
@@ -60,16 +60,15 @@ def _find_header(lines: _Lines) -> tuple[list[str], dict[str, Any]]:
             dialect = {"delimiter": separator, "skipinitialspace": spaced}
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=spaced), [])
             header = [cell.strip() for cell in cells]
-            if not any(snake_case(name) in PROMPT_COLUMNS for name in header):
+            if not any(snake_case(name) in key_columns for name in header):
                 continue
             if repeated := [name for name in header if name and header.count(name) > 1]:
                 raise InputError(f"The header has two columns named {repeated[0]!r}. Rename one.")
             # With one column, commas in a prompt are text.
             return header, dialect if len(header) > 1 else {"delimiter": "\x1f"}
     first = f" The first line is {quote(lines.taken[0][1].strip())}." if lines.taken else ""
-    raise InputError(
-        f"There is no header with a prompt, messages or prompt_token_ids column.{first}"
-    )
+    names = f"{', '.join(key_columns[:-1])} or {key_columns[-1]}"
+    raise InputError(f"There is no header with a {names} column.{first}")
 
 
 def _content(header: list[str], cells: list[str]) -> dict[str, str] | InputError:

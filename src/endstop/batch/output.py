@@ -9,8 +9,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from endstop.contract.completion import Completion
+from endstop.sessions.settings import recorded_settings
 
 FORMAT_VERSION = 1
+# An input's own `settings` column keeps its name, as it did before outputs had one.
+SETTINGS_COLUMN, SPARE_SETTINGS_COLUMN = "settings", "resolved_settings"
 # Some readers end a line at these, some are terminal controls, and surrogates are not UTF-8.
 _UNSAFE_RAW = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
@@ -19,6 +22,8 @@ def output_record(
     completion: Completion, row_id: Any, carried: Mapping[str, Any], **job_fields: Any
 ) -> dict[str, Any]:
     record = {"id": row_id, **completion.to_dict(), "format_version": FORMAT_VERSION, **job_fields}
+    name = SPARE_SETTINGS_COLUMN if SETTINGS_COLUMN in carried else SETTINGS_COLUMN
+    record[name] = recorded_settings(completion)
     for column, value in carried.items():
         name = column
         while name in record or name == "stop_token_id" or (name != column and name in carried):

@@ -61,7 +61,7 @@ def parse_row(raw: RawRow) -> Row:
         name = column if column in KNOWN_COLUMNS else snake_case(column)
         if name not in KNOWN_COLUMNS or (name != column and (name in content or name in known)):
             carried[column] = value
-        elif (value := _value(name, value, raw.is_text)) is not None:
+        elif (value := cell_value(name, value, raw.is_text)) is not None:
             known[name] = value
 
     prompts = {name: known.pop(name) for name in PROMPT_COLUMNS if name in known}
@@ -89,11 +89,12 @@ def _chat_option(name: str, value: Any) -> Any:
         return None if isinstance(value, float) and math.isnan(value) else value
     word = value.strip().lower()
     if word.startswith("{"):
-        return _structure(name, value)
+        return structured_cell(name, value)
     return None if word in _NOT_A_VALUE and (name, word) != ("tool_choice", "none") else word
 
 
-def _value(column: str, value: Any, is_text: bool) -> Any:
+def cell_value(column: str, value: Any, is_text: bool) -> Any:
+    """The value of a known column as people write it, or `None` if it is not given."""
     name = SETTING_SPELLINGS.get(column, column)
     if isinstance(value, float) and math.isnan(value):  # a data frame's empty cell
         return None
@@ -106,11 +107,11 @@ def _value(column: str, value: Any, is_text: bool) -> Any:
         return value
     if name in _TEXT_OR_LIST:
         listed = re.fullmatch(r"""\[\s*(["'].*["'],?)?\s*\]""", value.strip(), re.DOTALL)
-        return _structure(name, value) if listed else unescape(value)
+        return structured_cell(name, value) if listed else unescape(value)
     if word in _NOT_A_VALUE:
         return None
     if name in _STRUCTURED or (name == "stop_token_ids" and not word.isdigit()):
-        return _structure(name, value)
+        return structured_cell(name, value)
     word = unicodedata.normalize("NFKC", word).replace("−", "-")
     if isinstance(NEUTRAL[name], float):
         return word.replace(",", ".")
@@ -120,7 +121,8 @@ def _value(column: str, value: Any, is_text: bool) -> Any:
     return re.sub(r"\D", "", word) if in_thousands else word
 
 
-def _structure(name: str, cell: str) -> Any:
+def structured_cell(name: str, cell: str) -> Any:
+    """A list or an object that is written as text."""
     try:
         return JSON_DECODER.decode(cell)
     except (ValueError, RecursionError) as json_error:

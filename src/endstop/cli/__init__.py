@@ -15,6 +15,7 @@ import typer
 from endstop import __version__
 from endstop.batch.on_ray import LOCAL
 from endstop.cli import terminal
+from endstop.cli.audit import audit
 from endstop.cli.check import check
 from endstop.cli.doctor import doctor
 from endstop.cli.explain import explain
@@ -30,7 +31,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, serve, export, check, probe, doctor, explain):
+for command in (generate, serve, export, check, probe, doctor, explain, audit):
     app.command()(command)
 
 

@@ -47,7 +47,7 @@ class FileJob:
 def generate_file(job: FileJob) -> None:
     identity = JobIdentity.of(job.llm_arguments, job.params, job.escapes)
     with ExitStack() as stack:
-        source = stack.enter_context(_rereadable(job.input_path))
+        source = stack.enter_context(rereadable(job.input_path))
         # Reading it all first finds a broken file before the model loads.
         counted = CountedInput(source, job.encoding)
         if not (total := len(counted)):
@@ -183,7 +183,7 @@ def _stream(path: Path | None) -> Iterator[Any]:
 
 
 @contextmanager
-def _rereadable(path: Path) -> Iterator[Path]:
+def rereadable(path: Path) -> Iterator[Path]:
     """The path, or a copy of what a pipe holds."""
     if not _is_a_stream(path):
         yield path

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from endstop.contract.completion import Completion
-from endstop.contract.params import SamplingParams
+from endstop.sessions.settings import recorded_settings
 
 FORMAT_VERSION = 1
 
@@ -42,7 +42,7 @@ class Turn:
         extra = {"weight_versions": completion.weight_versions, "inserted": completion.inserted}
         no_ids: dict[str, Any] = {"text": "", "token_ids": [], "prompt_token_ids": []}
         record = replace(completion, **no_ids, extra=extra, params=None)
-        settings = _all_settings(completion.params) if completion.params else {}
+        settings = recorded_settings(completion)
         return cls(parent, start, start + len(completion.token_ids), record, settings, response_id)
 
 
@@ -114,9 +114,3 @@ def _described(turn: Turn, in_loss: bool) -> dict[str, Any]:
         "response_id": turn.response_id,
         "index": done.index,
     }
-
-
-def _all_settings(params: SamplingParams) -> dict[str, Any]:
-    """Those that are in use, and even at their default those that define the distribution."""
-    always = {name: getattr(params, name) for name in ("temperature", "top_k", "top_p", "min_p")}
-    return always | params.given()

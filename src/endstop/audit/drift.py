@@ -1,0 +1,50 @@
+"""Which rollouts' logprobs are further off than rounding can explain."""
+
+import math
+from collections.abc import Hashable, Mapping
+from typing import TypeVar
+
+from endstop.audit.error_budget import log_choose, needed_evidence
+from endstop.audit.gaps import Misfit, total
+
+Key = TypeVar("Key", bound=Hashable)
+
+# An engine rounds at other places than transformers does, such as after the temperature.
+_ALLOWED_RATIO = 1.4
+_INDEPENDENT_SHARE = 0.7  # a rollout's tokens share their context's rounding
+_SURELY_OFF = 2.0
+
+
+def evidence_of_drift(misfit: Misfit) -> float:
+    """Chernoff's bound for a mean of exponential gaps, whose tail is heavier than a normal's."""
+    excess = misfit.ratio / _ALLOWED_RATIO
+    return _INDEPENDENT_SHARE * misfit.tokens * (excess - 1 - math.log(excess)) if excess > 1 else 0
+
+
+def is_within_noise(misfit: Misfit) -> bool:
+    return evidence_of_drift(misfit) < needed_evidence()
+
+
+def drifted(misfits: Mapping[Key, Misfit]) -> tuple[list[Key], float]:
+    """The parts that are off, and the evidence. It tries the worst one, the worst two and so on."""
+    whole = total(list(misfits.values()))
+    usual = whole.sound / max(whole.tokens, 1e-9)
+    # A part's own sound gap is a noisy measure, so it may raise what is allowed but not lower it.
+    parts = {
+        key: each._replace(sound=max(each.sound, usual * each.tokens))
+        for key, each in misfits.items()
+        if each.tokens > 0
+    }
+    worst_first = sorted(parts, key=lambda key: -parts[key].ratio)
+    tries = [(evidence_of_drift(whole) - math.log(2), whole)]
+    so_far = Misfit()
+    for count, key in enumerate(worst_first, 1):
+        so_far = total([so_far, parts[key]])
+        choices = log_choose(len(parts), count) + math.log(2 * count * (count + 1))
+        tries.append((evidence_of_drift(so_far) - choices, so_far))
+    evidence, worst = max(tries)
+    if evidence < needed_evidence():
+        return [], 0.0
+    # Halfway, by ratio, between a sound part and those that gave the evidence.
+    threshold = min(math.sqrt(worst.ratio), _SURELY_OFF)
+    return [key for key in parts if parts[key].ratio > threshold], evidence

@@ -1,0 +1,16 @@
+"""An audit as one HTML file, with no scripts."""
+
+from importlib.resources import files
+
+from jinja2 import Environment
+
+from endstop.audit import charts
+from endstop.audit.report import AuditReport, name_rows
+
+
+def html_report(report: AuditReport) -> str:
+    source = files("endstop.audit").joinpath("report.html").read_text(encoding="utf-8")
+    template = Environment(autoescape=True, trim_blocks=True).from_string(source)
+    return template.render(
+        report=report, charts=charts.charts_of(report), area=charts, name_rows=name_rows
+    )
