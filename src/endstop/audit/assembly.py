@@ -90,7 +90,7 @@ def _notes_on_input(survey: Survey, claims: Claims) -> Iterator[str]:
     if claims.has_job_rows_without_settings:
         yield "Some rows of this job record no settings, so the claimed ones were used for them."
     if claims.unknown_settings:
-        yield f"Unknown settings in the rows were ignored: {quote(sorted(claims.unknown_settings))}."
+        yield f"Ignored the rows' unknown settings: {quote(sorted(claims.unknown_settings))}."
 
 
 def _notes_on_rollouts(rollouts: list[Rollout], checkpoint: Checkpoint) -> Iterator[str]:
@@ -106,7 +106,7 @@ def _notes_on_rollouts(rollouts: list[Rollout], checkpoint: Checkpoint) -> Itera
         )
     context = checkpoint.context_length or float("inf")
     if count := sum(len(each.prompt_token_ids + each.token_ids) > context + 1 for each in rollouts):
-        yield f"In {counted(count, 'rollout')}, tokens past the context of {context:,} were left out."
+        yield f"Tokens past the model's context were left out of {counted(count, 'rollout')}."
 
 
 def _plot(plots: PlotData, part: Part, rollouts: list[Rollout], token_count: int) -> None:

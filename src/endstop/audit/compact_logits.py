@@ -105,6 +105,14 @@ class CompactLogits:
         share *= entry[:, 0] >= self._singles
         return _at(running, entry).lerp(_at(running, entry + 1), share)
 
+    def error(self, sampling: Sampling) -> Tensor:
+        """How far off a processed logprob may be, where the cut falls inside a bin."""
+        if (cut := self.cut(sampling)) is None or not sampling.temperature:
+            return torch.zeros_like(self.bin_width)
+        entry = self._last_at_most(torch.searchsorted(self.edges, cut[:, None]))
+        tokens = (1 + _at(self.counts, entry).sqrt()) * (entry[:, 0] >= self._singles)
+        return tokens * (-cut / sampling.temperature).exp() / self.mass(sampling.temperature, cut)
+
     def depth_of_rank(self, rank: int) -> Tensor:
         return self._depth_at(self._running_counts, torch.full_like(self.bin_width, rank), None)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Mapping
+from statistics import median
 from typing import TypeVar
 
 from endstop.audit.error_budget import log_choose, needed_evidence
@@ -11,14 +12,14 @@ Key = TypeVar("Key", bound=Hashable)
 
 # An engine rounds at other places than transformers does, such as after the temperature.
 _ALLOWED_RATIO = 1.4
-_INDEPENDENT_SHARE = 0.7  # a rollout's tokens share their context's rounding
+_ALLOWED_OVER_THE_MEDIAN = 1.2  # the other rollouts show how much this engine really needs
 _SURELY_OFF = 2.0
 
 
-def evidence_of_drift(misfit: Misfit) -> float:
+def evidence_of_drift(misfit: Misfit, allowed: float = _ALLOWED_RATIO) -> float:
     """Chernoff's bound for a mean of exponential gaps, whose tail is heavier than a normal's."""
-    excess = misfit.ratio / _ALLOWED_RATIO
-    return _INDEPENDENT_SHARE * misfit.tokens * (excess - 1 - math.log(excess)) if excess > 1 else 0
+    excess = misfit.ratio / allowed
+    return misfit.tokens * (excess - 1 - math.log(excess)) if excess > 1 else 0.0
 
 
 def is_within_noise(misfit: Misfit) -> bool:
@@ -37,11 +38,12 @@ def drifted(misfits: Mapping[Key, Misfit]) -> tuple[list[Key], float]:
     }
     worst_first = sorted(parts, key=lambda key: -parts[key].ratio)
     tries = [(evidence_of_drift(whole) - math.log(2), whole)]
-    so_far = Misfit()
+    typical = median([each.ratio for each in parts.values()] or [1])
+    so_far, allowed = Misfit(), min(_ALLOWED_OVER_THE_MEDIAN * max(typical, 1), _ALLOWED_RATIO)
     for count, key in enumerate(worst_first, 1):
         so_far = total([so_far, parts[key]])
         choices = log_choose(len(parts), count) + math.log(2 * count * (count + 1))
-        tries.append((evidence_of_drift(so_far) - choices, so_far))
+        tries.append((evidence_of_drift(so_far, allowed) - choices, so_far))
     evidence, worst = max(tries)
     if evidence < needed_evidence():
         return [], 0.0

@@ -4,11 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from endstop.audit.gaps import Misfit, total
+from endstop.audit.copies import Improbable
 from endstop.audit.report import Finding, counted, name_rows
 from endstop.audit.retokenized import Break
 from endstop.audit.rollouts import Rollout
-from endstop.audit.survey import Copies, Overruns
+from endstop.audit.stale import Stale
+from endstop.audit.survey import Overruns
 from endstop.contract.names import quote
 
 _EXAMPLES = 3
@@ -80,39 +81,27 @@ def miscounted(rollouts: Sequence[Rollout]) -> Weighed:
     return Weighed(math.inf, finding)
 
 
-def weights(
-    misfits: Mapping[tuple[int, str | None], Misfit],
-    off: list[tuple[int, str | None]],
-    rows: list[int],
-    difference: float,
-    weight: float,
-) -> Weighed:
-    """`misfits` are by rollout and weight version, and `difference` is the mean of those off."""
-    worst = total([misfits[key] for key in off])
-    rest = total([each for key, each in misfits.items() if key not in set(off)])
+def weights(stale: Stale, rows: list[int]) -> Weighed:
+    ratio = stale.misfit.ratio
     evidence = [
-        f"Their logprobs differ from this model's by {difference:.3f} on average, which is "
-        f"at least {worst.ratio:.1f} times what bfloat16's rounding gives on the same tokens.",
+        f"Their logprobs differ from this model's by {stale.mean_difference:.3f} on average. That "
+        f"is at least {ratio:.1f} times what bfloat16's rounding gives on the same tokens.",
         "No temperature, filter, logprob mode or shift accounts for it.",
     ]
-    if rest.tokens:
-        evidence.append(f"The other tokens are at {rest.ratio:.1f} times that rounding.")
-    stale = [
-        version
-        for version in sorted({version for _, version in off if version is not None})
-        if 2 * sum(key[1] == version for key in off) > sum(key[1] == version for key in misfits)
-    ]
-    if stale:
-        evidence.append(f"The tokens are those of weight version {', '.join(map(quote, stale))}.")
+    if stale.rest.tokens:
+        evidence.append(f"The other tokens are at {stale.rest.ratio:.1f} times that rounding.")
+    if stale.versions:
+        named = ", ".join(map(quote, stale.versions))
+        evidence.append(f"The tokens are those of weight version {named}.")
     finding = Finding(
         cause="weights",
         message=f"Other or stale weights made {name_rows(rows)}.",
         evidence=evidence,
         fix=_CHECK_THE_WEIGHTS,
         rows=rows,
-        fitted={"times_bfloat16_noise": round(worst.ratio, 2), "weight_versions": stale},
+        fitted={"times_bfloat16_noise": round(ratio, 2), "weight_versions": stale.versions},
     )
-    return Weighed(weight, finding)
+    return Weighed(stale.evidence, finding)
 
 
 def replay_missed(rows: list[int]) -> Weighed:
@@ -145,10 +134,10 @@ def past_stop(overruns: Overruns) -> Weighed:
     return Weighed(math.inf, finding)
 
 
-def identical_samples(sets: Sequence[tuple[Copies, float]], unjudged: int) -> Weighed:
-    """Each set comes with minus its logprob. `unjudged` other sets were not rescored."""
+def identical_samples(sets: Sequence[Improbable], unjudged: int) -> Weighed:
+    """`unjudged` other sets were not rescored."""
     evidence, has_one_seed = [], False
-    for copies, surprise in sorted(sets, key=lambda each: -each[1])[:_EXAMPLES]:
+    for copies, _, surprise in sorted(sets, key=lambda each: -each.surprise)[:_EXAMPLES]:
         line = (
             f"{name_rows(copies.rows).capitalize()} have the same prompt and the same "
             f"{counted(len(copies.rollout.token_ids), 'token')}, which one draw gives with a "
@@ -166,9 +155,9 @@ def identical_samples(sets: Sequence[tuple[Copies, float]], unjudged: int) -> We
         evidence=evidence,
         fix="Give each sample a seed of its own, or none, also across replicas and ranks. Check "
         "that no cache answers a repeated request, and that no row is written twice.",
-        rows=sorted({row for copies, _ in sets for row in copies.rows}),
+        rows=sorted({row for each in sets for row in each.copies.rows}),
     )
-    return Weighed(sum((len(each.rows) - 1) * surprise for each, surprise in sets), finding)
+    return Weighed(sum((len(each.rows) - 1) * surprise for each, _, surprise in sets), finding)
 
 
 def _counts(rollout: Rollout) -> str:

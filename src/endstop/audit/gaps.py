@@ -106,9 +106,10 @@ class Gaps:
 
     def _lenient(self, given: Tensor, explanation: Explanation, digit: Tensor | float) -> Tensor:
         scale = explanation.temperature
-        gap = scale * self._gap(given, self.predicted(explanation), digit)
         if explanation.mode != "processed":
-            return gap
+            return scale * self._gap(given, self.predicted(explanation), digit)
+        digit = digit + self.scores.exact.error(explanation.sampling)
+        gap = scale * self._gap(given, self.predicted(explanation), digit)
         slack = EDGE_SLACK * self.scores.noise
         lowest, highest = self.predicted(explanation, slack), self.predicted(explanation, -slack)
         beyond = scale * self._gap(given, given.clamp(lowest, highest), digit)

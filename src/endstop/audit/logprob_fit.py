@@ -36,7 +36,9 @@ def fit_logprobs(scores: Scores, claimed: Explanation, hints: Iterable[Explanati
     if not gaps.plain(claimed).nanmean() > _NO_GAP / 4:
         return LogprobFit(claimed)
     few = Gaps(scores[torch.arange(0, len(scores), math.ceil(len(scores) / _TOKENS_TO_SEARCH))])
-    best = _search(few, _aligned(few, claimed))
+    best, aligned = _search(few, claimed), _aligned(few, claimed)
+    if aligned.is_shifted and evidence_for(few, shifted := _search(few, aligned), best) > 0:
+        best = shifted
     evidence = evidence_for(gaps, best, claimed)
     cost = prior_cost(best.sampling, claimed.sampling)
     if evidence - cost > needed_evidence(len(MODES) * (1 + len(_SHIFTS))):
@@ -63,7 +65,7 @@ def _likelihood(gaps: Gaps, explanation: Explanation) -> float:
 
 
 def _aligned(gaps: Gaps, claimed: Explanation) -> Explanation:
-    """The claimed explanation, at the shift that fits in any mode."""
+    """The claimed explanation, at the shift that fits best in any mode."""
 
     def fit(shift: tuple[int, int]) -> float:
         own = (Explanation(mode, claimed.sampling, *shift) for mode in MODES)

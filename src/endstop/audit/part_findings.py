@@ -44,6 +44,9 @@ def _temperature(part: Part, tokens: TokenFit, rows: list[int]) -> Weighed:
         f"{seen:,.0f} of {counted(len(tokens.scores), 'token')} are the model's likeliest. "
         f"The claims would give about {as_claimed:,.0f}, and the fit {as_fitted:,.0f}.",
     )
+    if truth and part.logprobs.mode == "raw":
+        low, high = tokens.temperature_range(part.truth)
+        evidence.append(f"They put the temperature between {low:.2f} and {high:.2f}.")
     really = f"at temperature {truth}" if truth else "greedily"
     instead = "greedily" if not claimed else f"{claimed}" if truth else f"at temperature {claimed}"
     finding = Finding(
@@ -143,7 +146,7 @@ def _logprobs_mode(part: Part, rows: list[int]) -> Weighed:
         message=message,
         evidence=evidence,
         fix=f"Compute the trainer's logprobs the same way, or have the engine give {claimed} ones. "
-        "By default vLLM's are raw and SGLang's are tempered; Endstop's logprobs_mode asks for one.",
+        "By default vLLM's are raw and SGLang's are tempered; Endstop has logprobs_mode.",
         rows=rows,
         claimed={"logprobs_mode": claimed},
         fitted=fitted,

@@ -48,6 +48,12 @@ class Part:
                 self.logprobs = named
                 return
 
+    def unsettle(self) -> None:
+        """For tokens that turn out not to be draws from this model, and so tell nothing."""
+        if not self.logprob_evidence:
+            self.logprobs = self.claimed
+        self.tokens = self.sampled = None
+
     def _start(self, tokens: TokenFit) -> Sampling:
         """The settings that the logprobs point to, unless the tokens speak for the claimed ones."""
         claimed, fitted = self.claimed.sampling, self.logprobs

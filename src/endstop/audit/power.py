@@ -18,8 +18,8 @@ def notes_on_power(parts: list[Part]) -> Iterator[str]:
     telling = sum(float(Gaps(each.scores).weights(each.logprobs).sum()) for each in parts)
     if 0 < telling < _TOKENS_FOR_WEIGHTS:
         yield (
-            f"Too little data to see a small change of weights: {counted(math.ceil(telling), 'token')} "
-            f"with a logprob had any doubt, and it takes about {_TOKENS_FOR_WEIGHTS}."
+            f"Too little data to see a small change of weights. That takes {_TOKENS_FOR_WEIGHTS} "
+            f"logprobs of tokens that were not certain, and there are {math.ceil(telling)}."
         )
     if untested := sum(len(each.scores) for each in parts if not each.tokens):
         yield f"The temperature and filters of {counted(untested, 'token')} could not be tested."
@@ -38,7 +38,7 @@ def _unseen_faults(part: Part, tries: float) -> Iterator[str]:
         return
     logits = tokens.scores.exact
     shown_in = part.logprobs.mode if Gaps(part.scores).weights(part.logprobs).sum() > 20 else "raw"
-    if shown_in == "raw":
+    if shown_in == "raw" and truth.temperature == part.claimed.sampling.temperature:
         # The two temperatures' divergence, from the curvature of the log partition function.
         inverse = 1 / truth.temperature
         low, middle, high = (logits.mass(1 / (inverse * f)).log().sum() for f in (0.9, 1, 1.1))

@@ -38,7 +38,7 @@ class PlotData:
 
     # For some tokens: the recorded and the rescored logprob as claimed, and then under the fit.
     logprobs: list[list[float]] = field(default_factory=list)
-    # For each range of ranks: the tokens sampled, and those that the claims and the findings expect.
+    # For each range of ranks: the tokens sampled, and those that the claims and the fit expect.
     ranks: dict[str, list[float]] = field(default_factory=dict)
     gaps: dict[int, float] = field(default_factory=dict)  # by row, in units of bfloat16's noise
     lengths: dict[int, int] = field(default_factory=dict)  # how many rollouts have each

@@ -16,7 +16,7 @@ from endstop.audit.error_budget import log_choose, needed_evidence
 from endstop.audit.gaps import Explanation, Gaps
 from endstop.audit.hypotheses import Sampling
 from endstop.audit.rollouts import Rollout
-from endstop.audit.scores import DRAWN, FIRST_SPELLING, Scores
+from endstop.audit.scores import DRAWN, FIRST_SPELLING, PREVIOUS, SAMPLED, Scores
 from endstop.audit.spellings import Spellings
 from endstop.checkpoint import Checkpoint
 from endstop.contract.names import quote
@@ -54,12 +54,9 @@ def find_breaks(
     return breaks
 
 
-def with_signs(breaks: dict[int, Break]) -> dict[int, Break]:
+def have_signs(breaks: dict[int, Break]) -> bool:
     """Among many breaks a few have a sign by chance, so the signs count only if they are common."""
-    signs = sum(each.sign is not None for each in breaks.values())
-    if 2 * signs >= len(breaks):
-        return breaks
-    return {}
+    return 2 * sum(each.sign is not None for each in breaks.values()) >= len(breaks)
 
 
 def evidence_of(breaks: dict[int, Break]) -> float:
@@ -125,9 +122,14 @@ def missing_spellings(
     usable = scores.position > 0
     if (cut := scores.exact.cut(claimed)) is not None:
         usable &= scores.exact.token_depths[:, DRAWN] <= cut
-    if not usable.any():
+    # Part of a character has no text of its own to encode.
+    is_text = [
+        all(token in checkpoint.plain_texts for token in each)
+        for each in scores.token_ids[:, [SAMPLED, PREVIOUS, DRAWN]].tolist()
+    ]
+    if not (usable := usable & torch.tensor(is_text)).any():
         return None
-    sampled, before, _, drawn = scores.token_ids[usable, :FIRST_SPELLING].T.tolist()
+    sampled, before, drawn = scores.token_ids[usable][:, [SAMPLED, PREVIOUS, DRAWN]].T.tolist()
     kept = [
         spellings.are_kept([[*p] for p in zip(before, ids, strict=True)])
         for ids in (sampled, drawn)

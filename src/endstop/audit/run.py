@@ -36,6 +36,12 @@ def audit_rollouts(
     `rollouts` is a path, or dicts, `Completion`s or `Trajectory`s. About `budget` tokens are
     rescored. `progress` is called with a stage's name, how much is done, and the total or `None`.
     """
+    try:
+        import torch  # noqa: F401
+    except ModuleNotFoundError:
+        raise EngineError("The audit needs torch. Install Endstop's 'local' extra.") from None
+    from endstop.audit.assembly import audit_sample, load
+
     claimed = as_params(params, **settings)
     resolve(claimed)
     if type(budget) is not int or not LEAST_BUDGET <= budget <= MOST_BUDGET:
@@ -47,12 +53,6 @@ def audit_rollouts(
         raise SettingError("checkpoint goes with a loaded model. Leave it out.")
     model = _unwrapped(model) if is_loaded else model
     checkpoint = _checkpoint(checkpoint or (_source_of(model) if is_loaded else model))
-    try:
-        import torch  # noqa: F401
-    except ModuleNotFoundError:
-        raise EngineError("The audit needs torch. Install Endstop's 'local' extra.") from None
-    from endstop.audit.assembly import audit_sample, load
-
     progress = progress or (lambda *_: None)
     claims, survey = Claims(claimed), Survey(checkpoint, budget)
     # Reading it all first finds a broken file before the model loads.

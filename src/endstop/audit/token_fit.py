@@ -21,6 +21,7 @@ _LEAST_LOGPROB = -25.0  # so that one corrupt id cannot decide
 _REPLAY_FAILS = 0.01
 _SURELY_OUR_NOISE, _SURELY_OTHER_NOISE = 14.0, -5.0  # nats, over all rollouts and in one
 _STRAYS_OF_GREEDY = 0.005
+_THREE_DEVIATIONS = 4.5  # nats
 _RANKS = (1, 2, 5, 10, 20, 50, 200)
 
 
@@ -67,6 +68,17 @@ class TokenFit:
             replayed = wins.lerp(logprobs.exp(), _REPLAY_FAILS).log()
             logprobs = torch.where(self.is_replayed, replayed, logprobs)
         return float(logprobs.clamp(min=_LEAST_LOGPROB).sum())
+
+    def temperature_range(self, sampling: Sampling) -> tuple[float, float]:
+        """The temperatures around its own that the tokens leave open."""
+        least, ends = self.log_likelihood(sampling) - _THREE_DEVIATIONS, []
+        for step in (1 / 1.01, 1.01):
+            steps = (sampling.temperature * step**count for count in range(1, 70))
+            for temperature in steps:
+                if self.log_likelihood(sampling.with_value("temperature", temperature)) < least:
+                    break
+            ends.append(temperature)
+        return ends[0], ends[1]
 
     def outside(self, sampling: Sampling) -> Tensor:
         """Which tokens its filters drop, even with rounding in their favour."""
