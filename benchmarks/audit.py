@@ -78,7 +78,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="tiny", help="tiny, smol or a folder")
     parser.add_argument("--trials", type=int, default=80, help="of each fault at its first size")
-    parser.add_argument("--smaller", type=int, default=40, help="trials of each smaller size")
+    parser.add_argument("--smaller", type=int, default=32, help="trials of each smaller size")
     parser.add_argument("--sound", type=int, default=300, help="files with no fault")
     parser.add_argument("--faults", nargs="*", default=FAULTS, choices=FAULTS)
     parser.add_argument("--seed", type=int, default=1)

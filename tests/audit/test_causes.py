@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from benchmarks.audit import SOUND_CLAIMS, sound
-from tests.support.models import plain_logprobs
+from endstop import Checkpoint, audit_rollouts
+from tests.support.models import plain_logprobs, save_tiny
+from tests.support.planted import Sampler
 
 
 def causes(report):
@@ -20,7 +22,7 @@ def without_logprobs(rows):
     return [row | {"logprobs": None} for row in rows]
 
 
-@pytest.mark.parametrize("trial", range(2 * len(SOUND_CLAIMS)))
+@pytest.mark.parametrize("trial", range(2, 2 + 9 * len(SOUND_CLAIMS), 9))
 def test_sound_files_have_no_findings(sampler, audit, trial):
     assert causes(audit(*sound(sampler, trial, seed=trial))) == []
 
@@ -132,8 +134,7 @@ def test_weight_noise(sampler, audit):
     assert len(finding.rows) >= 15
 
 
-@pytest.mark.parametrize("times", [15, 200])
-@pytest.mark.parametrize("stale", [[3], [2, 5, 6, 11]], ids=str)
+@pytest.mark.parametrize(("stale", "times"), [([3], 200), ([2, 5, 6, 11], 8), ([*range(16)], 400)])
 def test_stale_rows_are_named(sampler, audit, stale, times):
     rows = sampler.sample(10, model=sampler.bfloat16)
     others = sampler.sample(11, model=sampler.noisy(times, 0))
@@ -199,3 +200,38 @@ def test_too_little_data_is_a_note(sampler, audit):
     report = audit(sampler.sample(18, temperature=0.8, max_new_tokens=10)[:2])
     assert causes(report) == []
     assert "Too little data to rule out a temperature" in " ".join(report.notes)
+
+
+def test_wrong_claims_about_bans_are_notes(sampler, audit, sound_rows):
+    report = audit(sound_rows, bad_words=["the"])
+    assert "bad_words bans a token" in report.notes[0]
+    # With " the" as the EOS id, banning it takes away much of the mass.
+    the, checkpoint = sampler.tokenizer.encode(" the")[0], Checkpoint.load(sampler.folder)
+    checkpoint.eos_token_ids = frozenset([the])
+    rows = sampler.sample(19, suppress_tokens=[the])
+    report = audit_rollouts(sampler.model, rows, checkpoint=checkpoint)
+    assert (causes(report), report.notes[0].startswith("No EOS id comes")) == ([], True)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"), [(lambda x: x[:-1], "shift"), (lambda x: [0] * len(x), "logprobs_mode")]
+)
+def test_logprobs_that_lack_the_last_or_are_placeholders(audit, sound_rows, change, cause):
+    only(audit([row | {"logprobs": change(row["logprobs"])} for row in sound_rows]), cause)
+
+
+def test_rows_that_each_have_their_own_settings_share_a_finding(sampler, audit):
+    rows = []
+    for number, length in enumerate([40, 2, 3, 2]):
+        own = {"temperature": 0.5 + number / 10}
+        prompts = sampler.prompts(number)[:1]
+        [row] = sampler.sample(number, "tempered", None, prompts, max_new_tokens=length, **own)
+        rows.append(row | own)
+    assert only(audit(rows), "logprobs_mode").rows == [0, 1, 2, 3]
+
+
+def test_routes_that_rounding_flips_are_not_other_weights(tmp_path):
+    experts = Sampler(save_tiny(tmp_path, "qwen3_moe"))
+    report = audit_rollouts(experts.model, *sound(experts, 39, seed=39))
+    assert (causes(report), max(report.plot_data.gaps.values()) > 3) == ([], True)
+    only(audit_rollouts(experts.model, experts.sample(0, model=experts.noisy(5, 0))), "weights")

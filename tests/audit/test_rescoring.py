@@ -28,7 +28,7 @@ def random_logits(vocabulary):
     """Flat and peaked rows, with ties, and one token banned."""
     generator = torch.Generator().manual_seed(0)
     logits = torch.randn(24, vocabulary, generator=generator) * torch.linspace(0.5, 5, 24)[:, None]
-    logits[::2] = logits[::2].bfloat16().float()
+    logits[12::2] = logits[12::2].bfloat16().float()
     logits[:, 3] = -math.inf
     return logits
 

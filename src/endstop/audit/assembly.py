@@ -7,17 +7,17 @@ from typing import Any
 import torch
 
 from endstop.audit.claims import Claims
-from endstop.audit.compact_logits import BANNED
 from endstop.audit.diagnosis import Diagnosis
 from endstop.audit.findings import past_stop
 from endstop.audit.gaps import Gaps
 from endstop.audit.parts import Part, misfits_by_rollout
 from endstop.audit.power import notes_on_power
-from endstop.audit.report import AuditReport, PlotData, counted, name_rows
+from endstop.audit.report import AuditReport, PlotData
 from endstop.audit.rollouts import Rollout
-from endstop.audit.scores import SAMPLED, rescore
+from endstop.audit.scores import rescore
 from endstop.audit.survey import Progress, Survey
-from endstop.audit.testability import can_be_rescored, why_unknown
+from endstop.audit.testability import can_be_rescored, testable, why_unknown
+from endstop.audit.wording import counted
 from endstop.backends.options import parse_options
 from endstop.checkpoint import Checkpoint
 from endstop.contract.names import quote
@@ -49,14 +49,10 @@ def audit_sample(
     report = AuditReport(checkpoint.model, [], notes, summary, PlotData(lengths=survey.lengths))
     if any(positions):
         scores = rescore(model, checkpoint, rollouts, positions, progress)
-        is_banned = scores.exact.token_depths[:, SAMPLED] >= BANNED
-        if rows := sorted({rollouts[index].row for index in scores[is_banned].rollouts()}):
-            notes.append(
-                f"The claimed min_tokens or bad_words bans a token of {name_rows(rows)}, so it "
-                "was not applied. Those tokens were left out."
-            )
+        scores, left_out = testable(scores, rollouts, checkpoint)
+        notes += left_out
         progress("Testing", 0, None)
-        diagnosis = Diagnosis(checkpoint, survey, rollouts, scores[~is_banned])
+        diagnosis = Diagnosis(checkpoint, survey, rollouts, scores)
         report.findings = diagnosis.findings()
         tested = [each.tokens for each in diagnosis.parts if each.tokens]
         summary["replayed_tokens"] = sum(int(each.is_replayed.sum()) for each in tested)

@@ -4,8 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from endstop.audit.report import AuditReport
+if TYPE_CHECKING:
+    from endstop.audit.report import AuditReport
 
 LEFT, RIGHT, TOP, BOTTOM = 52, 388, 10, 214  # the plot's area in a picture of 400 by 260
 _MOST_BARS, _MOST_LABELS, _LONGEST_LABEL = 60, 8, 11
@@ -29,7 +31,7 @@ class Chart:
     line: tuple[float, float, float, float] | None = None  # what a sound file would follow
 
 
-def charts_of(report: AuditReport) -> list[Chart]:
+def charts_of(report: "AuditReport") -> list[Chart]:
     data, charts = report.plot_data, []
     if data.logprobs:
         charts.append(_logprobs(data.logprobs))
@@ -65,7 +67,7 @@ def _logprobs(points: list[list[float]]) -> Chart:
     return chart
 
 
-def _gaps(report: AuditReport) -> Chart:
+def _gaps(report: "AuditReport") -> Chart:
     gaps = report.plot_data.gaps
     off = {row for each in report.findings if each.cause == "weights" for row in each.rows}
     worst = sorted(sorted(gaps, key=gaps.__getitem__)[-_MOST_BARS:])

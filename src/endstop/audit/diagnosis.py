@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -10,23 +11,22 @@ from endstop.audit import findings, retokenized
 from endstop.audit.copies import CopyTest, Improbable
 from endstop.audit.drift import drifted
 from endstop.audit.findings import Weighed
-from endstop.audit.gaps import Explanation, Gaps, total
+from endstop.audit.gaps import ANOTHER_MODEL, Explanation, Gaps, total
 from endstop.audit.hypotheses import Sampling
 from endstop.audit.part_findings import findings_of
 from endstop.audit.parts import Part, misfits_by_rollout, split_by_logprobs
 from endstop.audit.report import Finding
 from endstop.audit.retokenized import Break
 from endstop.audit.rollouts import Rollout
-from endstop.audit.scores import Scores
+from endstop.audit.scores import SAMPLED, Scores
 from endstop.audit.spellings import Spellings
-from endstop.audit.stale import missed_in_replay, stale_logprobs
+from endstop.audit.stale import is_mixture_of_experts, missed_in_replay, stale_logprobs
 from endstop.audit.survey import Survey
 from endstop.audit.testability import has_known_distribution
 from endstop.audit.token_fit import TokenFit
 from endstop.checkpoint import Checkpoint
 
-# Logprobs that are further off, in nats, are of a model whose tokens these weights cannot judge.
-_ANOTHER_MODEL = 0.3
+_SURELY_NOT_GREEDY = 20.0  # summed over the tokens: how far their logits are below the highest
 _MOST_UNFAIR = 0.3  # with more of the rollouts picked out by their tokens, the rest are biased
 
 
@@ -40,7 +40,10 @@ class Diagnosis:
         self._rollouts, self._scores = rollouts, scores
         self.parts: list[Part] = []
         self._breaks: dict[int, Break] = {}
-        self._too_canonical: list[Weighed] = []
+        self._found: list[Weighed] = []
+        self._miscounted: list[
+            Rollout
+        ] = []  # their logprobs show no break, but are too many or few
         self._missed_in_replay: list[int] = []
         self._copy_test = CopyTest(survey, rollouts)
         self._copies: dict[bytes, Improbable] = {}
@@ -59,10 +62,12 @@ class Diagnosis:
                     )
 
     def findings(self) -> list[Finding]:
-        found = [*self._of_ids(), *self._too_canonical]
+        found = [*self._of_ids(), *self._found]
         for part in self.parts:
             found += findings_of(part, self._rows(part.scores.rollouts()))
-        if stale := stale_logprobs(self.parts, self._rollouts):
+        if stale := stale_logprobs(
+            self.parts, self._rollouts, is_mixture_of_experts(self._checkpoint)
+        ):
             found.append(findings.weights(stale, self._rows(stale.indexes)))
         if self._missed_in_replay:
             found.append(findings.replay_missed(self._rows(self._missed_in_replay)))
@@ -75,7 +80,7 @@ class Diagnosis:
 
     def _explain_logprobs(self, scores: Scores, claimed: Explanation) -> list[Part]:
         """Breaks are looked for before the fit, which they would spoil, and again under it."""
-        scores = self._up_to_breaks(scores, claimed)
+        scores = self._up_to_breaks(self._without_placeholders(scores, claimed), claimed)
         if not len(scores):
             return []
         hints = list(dict.fromkeys(each.logprobs for each in self.parts if each.logprob_evidence))
@@ -85,14 +90,24 @@ class Diagnosis:
                 part.scores = self._up_to_breaks(part.scores, part.logprobs, by_counts_too=True)
         return [each for each in parts if len(each.scores)]
 
+    def _without_placeholders(self, scores: Scores, claimed: Explanation) -> Scores:
+        """Logprobs that are all 0, though the tokens were not even the likeliest."""
+        are_zeros = (scores.recorded[:, 1] == 0).all()
+        if not are_zeros or scores.exact.token_depths[:, SAMPLED].sum() < _SURELY_NOT_GREEDY:
+            return scores
+        self._found.append(findings.placeholders(claimed.mode, self._rows(scores.rollouts())))
+        return replace(scores, recorded=torch.full_like(scores.recorded, math.nan))
+
     def _up_to_breaks(
         self, scores: Scores, explanation: Explanation, by_counts_too: bool = False
     ) -> Scores:
         breaks = retokenized.find_breaks(self._checkpoint, self._rollouts, scores, explanation)
         found = dict(breaks) if retokenized.have_signs(breaks) else {}
         for index in scores.rollouts() if by_counts_too else ():
-            if self._rollouts[index].extra_logprobs:
-                found[index] = breaks.get(index, Break(len(self._rollouts[index].token_ids), None))
+            if self._rollouts[index].extra_logprobs and index in breaks:
+                found[index] = breaks[index]
+            elif self._rollouts[index].extra_logprobs and index not in self._breaks:
+                self._miscounted.append(self._rollouts[index])
         self._breaks = found | self._breaks
         ends = torch.full((len(self._rollouts),), math.inf)
         for index, each in found.items():
@@ -110,10 +125,7 @@ class Diagnosis:
             left_out.update([index for index in each.indexes if index not in left_out][1:])
         off = drifted(misfits := misfits_by_rollout(scores, part.logprobs))[0]
         for index in off:
-            if (
-                Gaps(scores[scores.rollout == index]).mean_difference(part.logprobs)
-                > _ANOTHER_MODEL
-            ):
+            if Gaps(scores[scores.rollout == index]).mean_difference(part.logprobs) > ANOTHER_MODEL:
                 left_out.add(index)
         if not len(fair := scores[~scores.of_rollouts(list(left_out))]):
             return
@@ -137,19 +149,25 @@ class Diagnosis:
             self._checkpoint, self._rollouts, scores, claimed, tries
         )
         if seen:
-            self._too_canonical.append(findings.too_canonical(*seen, self._rows(scores.rollouts())))
+            self._found.append(findings.too_canonical(*seen, self._rows(scores.rollouts())))
         return seen is not None
 
     def _of_ids(self) -> Iterator[Weighed]:
-        spellings = Spellings(self._checkpoint)
-        breaks = {self._rollouts[index]: each for index, each in sorted(self._breaks.items())}
-        respelled = {k: each for k, each in breaks.items() if spellings.is_canonical(k.token_ids)}
-        if respelled:
-            unseen = set(self._survey.miscounted_rows) - set(self._rows(self._scores.rollouts()))
-            evidence = retokenized.evidence_of(self._breaks)
-            yield findings.retokenized(respelled, sorted(unseen), evidence)
-        if miscounted := [each for each in breaks if each not in respelled]:
-            yield findings.miscounted(miscounted)
+        breaks: dict[Rollout, Break | None] = {
+            self._rollouts[index]: each for index, each in sorted(self._breaks.items())
+        }
+        spellings, miscounted = Spellings(self._checkpoint), self._miscounted
+        # Decoding drops a final stop token, and a change at the very end leaves no break to see.
+        may_be_encoded = all(spellings.is_canonical(each.token_ids) for each in miscounted)
+        if may_be_encoded and (breaks or all(each.extra_logprobs > 0 for each in miscounted)):
+            breaks, miscounted = breaks | dict.fromkeys(miscounted), []
+        unseen = set(self._survey.miscounted_rows) - set(self._rows(self._scores.rollouts()))
+        if breaks:
+            yield findings.retokenized(
+                breaks, sorted(unseen), retokenized.evidence_of(self._breaks)
+            )
+        if miscounted:
+            yield findings.miscounted(miscounted, sorted(unseen))
 
     def _rows(self, indexes: Iterable[int]) -> list[int]:
         return sorted({self._rollouts[index].row for index in indexes})

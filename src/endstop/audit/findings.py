@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from endstop.audit.copies import Improbable
-from endstop.audit.report import Finding, counted, name_rows
+from endstop.audit.report import Finding
 from endstop.audit.retokenized import Break
 from endstop.audit.rollouts import Rollout
 from endstop.audit.stale import Stale
 from endstop.audit.survey import Overruns
+from endstop.audit.wording import counted, name_rows
 from endstop.contract.names import quote
 
 _EXAMPLES = 3
@@ -42,10 +43,12 @@ def likeliest_first(found: Sequence[Weighed]) -> list[Finding]:
     return [each.finding for each in sorted(merged.values(), key=lambda each: -each.weight)]
 
 
-def retokenized(breaks: Mapping[Rollout, Break], unseen: list[int], weight: float) -> Weighed:
+def retokenized(
+    breaks: Mapping[Rollout, Break | None], unseen: list[int], weight: float
+) -> Weighed:
     """`unseen` are rows that were not rescored, and have more or fewer logprobs than ids."""
     miscounts = [_counts(each) for each in breaks if each.extra_logprobs]
-    evidence = [each.sign for each in breaks.values() if each.sign][:_EXAMPLES]
+    evidence = [each.sign for each in breaks.values() if each and each.sign][:_EXAMPLES]
     evidence += miscounts[:_EXAMPLES]
     evidence.append("In these rows, the ids are just what encoding their text gives.")
     if unseen:
@@ -70,13 +73,25 @@ def too_canonical(real: int, expected: int, weight: float, rows: list[int]) -> W
     return Weighed(weight, finding)
 
 
-def miscounted(rollouts: Sequence[Rollout]) -> Weighed:
+def placeholders(claimed: str, rows: list[int]) -> Weighed:
+    finding = Finding(
+        cause="logprobs_mode",
+        message="Every logprob is 0. They are placeholders, and of no distribution.",
+        evidence=["Many of the tokens were not even the model's likeliest."],
+        fix="Ask the engine for logprobs, and check that nothing fills in zeros for missing ones.",
+        rows=rows,
+        claimed={"logprobs_mode": claimed},
+    )
+    return Weighed(math.inf, finding)
+
+
+def miscounted(rollouts: Sequence[Rollout], unseen: list[int]) -> Weighed:
     finding = Finding(
         cause="shift",
         message="The logprobs do not line up with the ids: their counts differ.",
         evidence=list(map(_counts, rollouts[:_EXAMPLES])),
         fix="Cut and pad the ids and the logprobs together, and keep the stop token in both.",
-        rows=sorted({each.row for each in rollouts}),
+        rows=sorted({*(each.row for each in rollouts), *unseen}),
     )
     return Weighed(math.inf, finding)
 
@@ -144,7 +159,7 @@ def identical_samples(sets: Sequence[Improbable], unjudged: int) -> Weighed:
             f"chance below 1e-{surprise / math.log(10):.0f}."
         )
         if len(copies.seeds) == 1 and None not in copies.seeds:
-            line, has_one_seed = f"{line} They all have the seed {min(copies.seeds)}.", True
+            line, has_one_seed = f"{line} They all have the seed {copies.rollout.seed}.", True
         evidence.append(line)
     if unjudged:
         evidence.append(f"There are {counted(unjudged, 'more set')} of copies, not rescored.")

@@ -16,6 +16,7 @@ from endstop.audit.scores import SAMPLED, Scores
 from endstop.contract.values import LogprobsMode
 
 EDGE_SLACK = 4.0  # in units of noise: how far rounding may move a filter's edge
+ANOTHER_MODEL = 0.3  # in nats: logprobs that are further off on average are not of this model
 _CERTAIN = 0.01  # log odds level off within this of probability 1, where digits run out
 _LOWEST_LOGPROB = -200.0  # engines write -inf or -9999 for a token that has no mass
 _GAP_AT_AN_EDGE = 3.0

@@ -8,7 +8,7 @@ import torch
 
 from endstop.audit.drift import is_within_noise
 from endstop.audit.error_budget import needed_evidence
-from endstop.audit.gaps import Explanation, Gaps
+from endstop.audit.gaps import ANOTHER_MODEL, Explanation, Gaps
 from endstop.audit.hypotheses import Sampling, best_sampling, prior_cost
 from endstop.audit.scores import NEXT, PREVIOUS, SAMPLED, Scores
 from endstop.contract.values import LogprobsMode
@@ -45,7 +45,7 @@ def fit_logprobs(scores: Scores, claimed: Explanation, hints: Iterable[Explanati
         return LogprobFit(best, evidence)
     for hint in hints:
         best = hint._replace(sampling=claimed.sampling)
-        if (evidence := evidence_for(gaps, best, claimed)) > 1:
+        if (evidence := evidence_for(gaps, best, claimed)) > 0:
             return LogprobFit(best, evidence)
     return LogprobFit(claimed)
 
@@ -53,7 +53,10 @@ def fit_logprobs(scores: Scores, claimed: Explanation, hints: Iterable[Explanati
 def evidence_for(gaps: Gaps, explanation: Explanation, other: Explanation) -> float:
     """How much better it fits than `other`, past what other weights or rounding can account for."""
     misfit = gaps.misfit(explanation)
-    factor = _TO_NOISE if is_within_noise(misfit) else _PART_OF_THE_WAY
+    is_whole = is_within_noise(misfit)
+    if not is_whole and gaps.mean_difference(explanation) > ANOTHER_MODEL:
+        return -math.inf  # among so many settings, some are less wrong even for another model
+    factor = _TO_NOISE if is_whole else _PART_OF_THE_WAY
     allowance = _WEIGHT * misfit.tokens * math.log(factor)
     return _likelihood(gaps, explanation) - _likelihood(gaps, other) - allowance
 

@@ -7,9 +7,10 @@ from endstop.audit.findings import Weighed
 from endstop.audit.gaps import Explanation, Gaps
 from endstop.audit.hypotheses import Sampling
 from endstop.audit.parts import Part
-from endstop.audit.report import Finding, counted
+from endstop.audit.report import Finding
 from endstop.audit.scores import SAMPLED
 from endstop.audit.token_fit import TokenFit
+from endstop.audit.wording import counted
 
 _MEANINGS = {
     "raw": "the model's own, before the temperature",

@@ -40,7 +40,9 @@ class Part:
         """Decide how the tokens were drawn, and then name the logprobs in those terms."""
         self.tokens, self.sampled = tokens, tokens.fit(self._start(tokens), tries)
         gaps, fitted = Gaps(self.scores), self.logprobs
-        if fitted == self.claimed._replace(sampling=self.sampled):
+        if fitted.sampling == self.sampled and (
+            self.sampled == self.claimed.sampling or fitted.mode == self.claimed.mode
+        ):
             return
         for mode in (self.claimed.mode, fitted.mode, *MODES):
             named = fitted._replace(mode=mode, sampling=self.sampled)

@@ -7,7 +7,7 @@ from endstop.audit.error_budget import needed_evidence
 from endstop.audit.gaps import Gaps
 from endstop.audit.hypotheses import Sampling, prior_cost
 from endstop.audit.parts import Part
-from endstop.audit.report import counted
+from endstop.audit.wording import counted
 
 _TOKENS_FOR_WEIGHTS = 300
 _MARGIN = 1.5  # of the expected evidence over the needed, for a test to be likely to get it

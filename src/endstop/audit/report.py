@@ -1,11 +1,12 @@
 """What an audit returns. docs/formats.md describes its JSON."""
 
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from endstop.audit.html_report import html_report
+from endstop.audit.wording import counted, name_rows
+
 FORMAT_VERSION = 1
-_ROWS_NAMED = 8
 
 Cause = Literal[
     "temperature",
@@ -65,8 +66,6 @@ class AuditReport:
 
     def to_html(self) -> str:
         """One page with no scripts."""
-        from endstop.audit.html_report import html_report
-
         return html_report(self)
 
     def __str__(self) -> str:
@@ -84,20 +83,3 @@ class AuditReport:
             f"{self.summary['rescored_tokens']:,} of "
             f"{counted(self.summary['tokens'], 'token')} rescored."
         )
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def name_rows(rows: Sequence[int]) -> str:
-    """Such as "rows 0-3, 7 and 12 more"."""
-    runs: list[list[int]] = []
-    for row in rows:
-        if runs and row == runs[-1][1] + 1:
-            runs[-1][1] = row
-        else:
-            runs.append([row, row])
-    named = ", ".join(f"{a}-{b}" if a < b else str(a) for a, b in runs[:_ROWS_NAMED])
-    more = sum(last - first + 1 for first, last in runs[_ROWS_NAMED:])
-    return f"row{'' if len(rows) == 1 else 's'} {named}" + (f" and {more:,} more" if more else "")

@@ -70,7 +70,7 @@ def _break(
     jump = int((sizes > _JUMP).nonzero()[0])
     # The first id that changed may happen to have nearly the same logprob.
     for entry in (jump, jump - 1) if jump and sizes[jump - 1] > _MATCH else (jump,):
-        if sizes[:entry].nanmean() > _AGREES:
+        if sizes[:entry].nansum() > _AGREES * entry + _JUMP:
             continue
         position, recorded = int(scores.position[entry]), float(gaps.recorded(explanation)[entry])
         token = rollout.token_ids[position]
@@ -86,7 +86,9 @@ def _break(
                 return Break(
                     position, f"{here}, but its logprob, {recorded:.3f}, is that of {text}."
                 )
-        if "\ufffd".encode() in checkpoint.bytes_of(rollout.token_ids[position : position + 3]):
+        if "\ufffd".encode() in checkpoint.bytes_of(
+            rollout.token_ids[max(position - 3, 0) : position + 3]
+        ):
             return Break(position, f"{here}, where decoding replaced bytes that were not UTF-8.")
         has_agreed = gaps.weights(explanation)[:entry].sum() >= 2
         if has_agreed and _slips(gaps.recorded(explanation), gaps.predicted(explanation), entry):

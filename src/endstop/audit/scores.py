@@ -40,6 +40,7 @@ class Scores:
     exact: CompactLogits  # computed in float32
     rounded: CompactLogits  # in bfloat16: what a sound engine may have seen
     noise: Tensor  # the standard deviation of bfloat16's error in one logit
+    eos_chance: Tensor  # the probability of an EOS id, at the claimed temperature
     gumbel: Tensor  # the sampled token's noise under the rollout's seed, or NaN
     rivals: Tensor  # [entries, 2, RIVALS]
 
@@ -112,6 +113,7 @@ def _batches(sequences: list[list[int]], indexes: list[int]) -> Iterator[list[in
 class _Scorer:
     def __init__(self, checkpoint: Checkpoint, rollouts: Sequence[Rollout]) -> None:
         self._rollouts, self._spellings = rollouts, Spellings(checkpoint)
+        self._eos_ids = sorted(checkpoint.eos_token_ids)
         self._generator = torch.Generator().manual_seed(0)
         self._samples = [
             Sample(
@@ -157,7 +159,8 @@ class _Scorer:
             )
         tokens = torch.tensor(token_ids, device=exact.device)
         temperatures = [self._rollouts[index].params.temperature or 1.0 for index, _ in places]
-        tokens[:, DRAWN] = self._draw(edited / edited.new_tensor(temperatures)[:, None])
+        chances = (edited / edited.new_tensor(temperatures)[:, None]).softmax(1)
+        tokens[:, DRAWN] = self._draw(chances)
         likeliest = exact.topk(min(_TOKENS_FOR_NOISE, exact.shape[1])).indices
         errors = rounded.gather(1, likeliest) - exact.gather(1, likeliest)
         rollout_indexes, positions = torch.tensor(places).T
@@ -169,13 +172,14 @@ class _Scorer:
             exact=CompactLogits.of(exact, edited, tokens),
             rounded=CompactLogits.of(rounded, edited_rounded, tokens),
             noise=errors.nan_to_num(0, 0, 0).std(1).cpu(),
+            eos_chance=chances[:, self._eos_ids].sum(1).cpu(),
             gumbel=gumbel,
             rivals=rivals,
         )
 
-    def _draw(self, logits: Tensor) -> Tensor:
+    def _draw(self, chances: Tensor) -> Tensor:
         """A token that might have come instead, by inverse transform sampling."""
-        running = logits.softmax(1).cumsum(1)
-        uniform = torch.rand(len(logits), 1, generator=self._generator).to(logits.device)
+        running = chances.cumsum(1)
+        uniform = torch.rand(len(chances), 1, generator=self._generator).to(chances.device)
         drawn = torch.searchsorted(running, uniform * running[:, -1:])[:, 0]
-        return drawn.clamp(max=logits.shape[1] - 1)
+        return drawn.clamp(max=chances.shape[1] - 1)

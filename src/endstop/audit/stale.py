@@ -13,6 +13,7 @@ from endstop.audit.gaps import Gaps, Misfit, total
 from endstop.audit.parts import Part
 from endstop.audit.rollouts import Rollout
 from endstop.audit.scores import Scores
+from endstop.checkpoint import Checkpoint
 
 _SOUND_REPLAY_MISSES = 0.02
 
@@ -28,7 +29,14 @@ class Stale(NamedTuple):
     evidence: float
 
 
-def stale_logprobs(parts: Sequence[Part], rollouts: Sequence[Rollout]) -> Stale | None:
+def is_mixture_of_experts(checkpoint: Checkpoint) -> bool:
+    config = checkpoint.config | (checkpoint.config.get("text_config") or {})
+    return any("experts" in key and type(size) is int and size > 1 for key, size in config.items())
+
+
+def stale_logprobs(
+    parts: Sequence[Part], rollouts: Sequence[Rollout], has_experts: bool
+) -> Stale | None:
     misfits: dict[tuple[int, str | None], Misfit] = {}
     differences: dict[tuple[int, str | None], Tensor] = {}
     for part in parts:
@@ -39,7 +47,7 @@ def stale_logprobs(parts: Sequence[Part], rollouts: Sequence[Rollout]) -> Stale 
             for version, entries in _by_version(part.scores, index, rollouts[index]).items():
                 misfits[index, version] = Misfit(*columns[entries].sum(0).tolist())
                 differences[index, version] = sizes[entries]
-    off, evidence = drifted(misfits)
+    off, evidence = drifted(misfits, has_experts)
     if not off:
         return None
     all_versions, off_versions = ([version for _, version in keys] for keys in (misfits, off))

@@ -44,6 +44,13 @@ class TokenFit:
         best = best_sampling(self.log_likelihood, start, starts=[GREEDY, start.unfiltered])
         if self.evidence(best, start) - prior_cost(best, start) < needed_evidence(tries):
             return start
+        # One real change must not carry another, chance one along.
+        for name in best.changes_from(start):
+            undone = best.with_value(name, getattr(start, name))
+            if undone != start and self.log_likelihood(best) - self.log_likelihood(
+                undone
+            ) < needed_evidence(tries):
+                best = undone
         is_greedy = self.outside(GREEDY).float().mean() <= _STRAYS_OF_GREEDY
         return GREEDY if is_greedy and start.temperature else best
 
@@ -57,10 +64,13 @@ class TokenFit:
         if (cut := logits.cut(sampling)) is not None:
             loose = self._loose_cut(sampling)
             kept, near = logits.mass(temperature, cut), logits.mass(temperature, loose)
+            # However much mass a filter drops, strays stay rare beside the tokens that it keeps.
+            edge = _AT_THE_EDGE * kept / kept.maximum(near - kept)
+            outside = _OUTSIDE * kept / kept.maximum(total - near)
             if not is_lenient:
-                weights[self._depths > cut] = _AT_THE_EDGE
-                kept = kept + _AT_THE_EDGE * (near - kept) + _OUTSIDE * (total - near)
-            weights[self._depths > loose], total = _OUTSIDE, kept
+                weights = torch.where(self._depths > cut, edge, weights)
+                kept = kept + edge * (near - kept) + outside * (total - near)
+            weights, total = torch.where(self._depths > loose, outside, weights), kept
         logprobs = (weights / total).log() - self._depths / temperature
         if self._replays and sampling.temperature:
             rivals_cut = logits.cut(sampling, -self._slack) if is_lenient else cut
