@@ -81,7 +81,7 @@ def main():
     parser.add_argument("--smaller", type=int, default=32, help="trials of each smaller size")
     parser.add_argument("--sound", type=int, default=300, help="files with no fault")
     parser.add_argument("--faults", nargs="*", default=FAULTS, choices=FAULTS)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=2)
     options = parser.parse_args()
     logging.set_verbosity_error()
     logging.disable_progress_bar()

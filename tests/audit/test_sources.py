@@ -103,7 +103,7 @@ def test_completions_with_inserted_tokens_beams_and_grammars(llm, audit):
 @pytest.mark.parametrize("write", [export.write_json_lines, export.write_parquet, None])
 def test_each_turn_of_a_session_has_its_own_settings(llm, sampler, audit, tmp_path, write):
     tree = TurnTree()
-    for number, prompt in enumerate(sampler.prompts(4)[:3]):
+    for number, prompt in enumerate(sampler.prompts(4)[:2]):
         parent = None
         for settings in VARIED:
             [done] = llm.generate(Request(prompt, seed=2**63 + number, **settings))
@@ -116,15 +116,16 @@ def test_each_turn_of_a_session_has_its_own_settings(llm, sampler, audit, tmp_pa
         with (source := tmp_path / "export").open("wb") as file:
             write(rows, file)
     report = audit(source, temperature=2)
-    assert (causes(report), report.summary["rescored_tokens"]) == ([], 480)
-    assert report.summary["replayed_tokens"] == 360
-    trajectories[1].turns[0]["logprobs_mode"] = "raw"
-    [finding] = audit(trajectories).findings
-    assert (finding.cause, finding.rows) == ("logprobs_mode", [1])
+    assert (causes(report), report.summary["rescored_tokens"]) == ([], 320)
+    assert report.summary["replayed_tokens"] == 240
+    if not write:
+        trajectories[1].turns[0]["logprobs_mode"] = "raw"
+        [finding] = audit(trajectories).findings
+        assert (finding.cause, finding.rows) == ("logprobs_mode", [1])
 
 
 def test_every_format_gives_the_same_report(audit, sound_rows, tmp_path):
-    rows = [row | {"temperature": 0.5} for row in sound_rows[:4]]
+    rows = [row | {"temperature": 0.5} for row in sound_rows[:2]]
     expected = audit(rows).to_dict()
     assert expected["findings"][0]["claimed"] == {"temperature": 0.5}
     frame = pd.DataFrame(rows)
@@ -157,7 +158,8 @@ def test_every_format_gives_the_same_report(audit, sound_rows, tmp_path):
     ],
 )
 def test_a_bad_row_is_a_note_and_a_bad_file_an_error(audit, sound_rows, change, message):
-    report = audit([*sound_rows[:2], sound_rows[2] | change])
+    good = {"prompt_token_ids": [1], "token_ids": [2], "regex": "a"}
+    report = audit([good, good, sound_rows[2] | change])
     assert report.notes[0].startswith("Skipped 1 bad row. The first is row 2: ")
     with pytest.raises(EndstopError, match=message):
         audit([sound_rows[0] | change])

@@ -52,8 +52,9 @@ def audit_sample(
         scores, left_out = testable(scores, rollouts, checkpoint)
         notes += left_out
         progress("Testing", 0, None)
-        diagnosis = Diagnosis(checkpoint, survey, rollouts, scores)
-        report.findings = diagnosis.findings()
+        with torch.inference_mode():  # which is faster for so many small operations
+            diagnosis = Diagnosis(checkpoint, survey, rollouts, scores)
+            report.findings = diagnosis.findings()
         tested = [each.tokens for each in diagnosis.parts if each.tokens]
         summary["replayed_tokens"] = sum(int(each.is_replayed.sum()) for each in tested)
         notes += notes_on_power(diagnosis.parts)
@@ -97,7 +98,7 @@ def _notes_on_rollouts(rollouts: list[Rollout], checkpoint: Checkpoint) -> Itera
             yield f"In {counted(count, 'rollout')} that {reason}, only {tested} were tested."
     if count := sum(each.logprobs is None for each in rollouts):
         yield (
-            f"There are no logprobs in {counted(count, 'rollout')}, so only the tokens were "
+            f"There are no logprobs in {counted(count, 'rollout')}, so only their tokens were "
             "tested. Other weights may then pass for a higher temperature, or go unseen."
         )
     context = checkpoint.context_length or float("inf")

@@ -159,7 +159,12 @@ class Diagnosis:
         spellings, miscounted = Spellings(self._checkpoint), self._miscounted
         # Decoding drops a final stop token, and a change at the very end leaves no break to see.
         may_be_encoded = all(spellings.is_canonical(each.token_ids) for each in miscounted)
-        if may_be_encoded and (breaks or all(each.extra_logprobs > 0 for each in miscounted)):
+        limits = self._survey.limits
+        may_hide_a_break = (
+            each.extra_logprobs > 0 or len(each.token_ids) > limits.get(each, math.inf)
+            for each in miscounted
+        )
+        if may_be_encoded and (breaks or all(may_hide_a_break)):
             breaks, miscounted = breaks | dict.fromkeys(miscounted), []
         unseen = set(self._survey.miscounted_rows) - set(self._rows(self._scores.rollouts()))
         if breaks:

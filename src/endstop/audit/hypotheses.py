@@ -70,8 +70,12 @@ def best_sampling(
     claimed: Sampling,
     names: Sequence[str] = ("temperature", *FILTERS),
     starts: Iterable[Sampling] = (),
+    is_precise: bool = False,
 ) -> Sampling:
-    """Coordinate ascent on the likelihood less the prior cost, from each promising change."""
+    """Coordinate ascent on the likelihood less the prior cost, from each promising change.
+
+    With `is_precise`, it fits the temperature to three decimals.
+    """
     likelihood = cache(log_likelihood)
 
     def posterior(sampling: Sampling) -> float:
@@ -86,6 +90,9 @@ def best_sampling(
         high = min((each for each in usual if each > best), default=math.inf)
         values = [*usual, *(each for each in _FINE[name] if low < each < high)]
         if name == "temperature":
+            if is_precise:
+                best = max(values, key=lambda value: likelihood(start.with_value(name, value)))
+                values += _steps(best - 0.005, best + 0.005, 0.001)
             least = _LEAST_TEMPERATURE_CHANGE * claimed.temperature
             values = [each for each in values if abs(each - claimed.temperature) > least]
         return [start.with_value(name, value) for value in values]

@@ -39,6 +39,13 @@ def fit_logprobs(scores: Scores, claimed: Explanation, hints: Iterable[Explanati
     best, aligned = _search(few, claimed), _aligned(few, claimed)
     if aligned.is_shifted and evidence_for(few, shifted := _search(few, aligned), best) > 0:
         best = shifted
+    # One real change must not carry another, chance one along.
+    for name in best.sampling.changes_from(claimed.sampling):
+        undone = best._replace(
+            sampling=best.sampling.with_value(name, getattr(claimed.sampling, name))
+        )
+        if _likelihood(gaps, best) - _likelihood(gaps, undone) < needed_evidence():
+            best = undone
     evidence = evidence_for(gaps, best, claimed)
     cost = prior_cost(best.sampling, claimed.sampling)
     if evidence - cost > needed_evidence(len(MODES) * (1 + len(_SHIFTS))):
@@ -88,10 +95,10 @@ def _search(gaps: Gaps, start: Explanation) -> Explanation:
         if mode == "raw":
             return start._replace(mode=mode)
         if mode == "tempered":
-            fitted = best_sampling(likelihood, claimed, ["temperature"])
+            fitted = best_sampling(likelihood, claimed, ["temperature"], is_precise=True)
         else:
             starts = [claimed.unfiltered, Sampling(), claimed.with_value("top_k", 1)]
-            fitted = best_sampling(likelihood, claimed, starts=starts)
+            fitted = best_sampling(likelihood, claimed, starts=starts, is_precise=True)
         return start._replace(mode=mode, sampling=fitted)
 
     def posterior(each: Explanation) -> float:

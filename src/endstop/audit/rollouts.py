@@ -182,7 +182,7 @@ def _logprobs(columns: dict[str, Any]) -> list[float] | None:
     for each in logprobs:
         if each > _MOST_ROUNDING_ABOVE_ZERO:
             raise InputError(f"logprobs has {each:g}, which is above 0. Are they logits or losses?")
-    return logprobs or None
+    return None if all(map(math.isnan, logprobs)) else logprobs
 
 
 def _versions(columns: dict[str, Any]) -> list[tuple[str, int, int]]:
