@@ -234,3 +234,9 @@ def test_routes_that_rounding_flips_are_not_other_weights(tmp_path):
     report = audit_rollouts(experts.model, *sound(experts, 39, seed=39))
     assert (causes(report), max(report.plot_data.gaps.values()) > 3) == ([], True)
     only(audit_rollouts(experts.model, experts.sample(0, model=experts.noisy(5, 0))), "weights")
+
+
+def test_a_temperature_between_round_values_is_one_finding(sampler, audit):
+    rows = sampler.sample(20, "processed", temperature=0.735, max_new_tokens=16)
+    report = audit(rows, temperature=0.7, logprobs_mode="processed")
+    assert only(report, "temperature").fitted == {"temperature": 0.735}

@@ -23,7 +23,7 @@ from endstop.audit.spellings import Spellings
 from endstop.audit.stale import is_mixture_of_experts, missed_in_replay, stale_logprobs
 from endstop.audit.survey import Survey
 from endstop.audit.testability import has_known_distribution
-from endstop.audit.token_fit import TokenFit
+from endstop.audit.token_fit import TokenFit, with_only_our_noise
 from endstop.checkpoint import Checkpoint
 
 _SURELY_NOT_GREEDY = 20.0  # summed over the tokens: how far their logits are below the highest
@@ -41,9 +41,7 @@ class Diagnosis:
         self.parts: list[Part] = []
         self._breaks: dict[int, Break] = {}
         self._found: list[Weighed] = []
-        self._miscounted: list[
-            Rollout
-        ] = []  # their logprobs show no break, but are too many or few
+        self._miscounted: list[Rollout] = []  # with no break, but too many or few logprobs
         self._missed_in_replay: list[int] = []
         self._copy_test = CopyTest(survey, rollouts)
         self._copies: dict[bytes, Improbable] = {}
@@ -52,22 +50,23 @@ class Diagnosis:
             params = rollouts[index].params
             claimed = Explanation(params.logprobs_mode, Sampling.of(params))
             groups[claimed, has_known_distribution(rollouts[index])].append(index)
+        scores = with_only_our_noise(
+            scores, [(key[0].sampling, own) for key, own in groups.items()]
+        )
         for (claimed, is_known), indexes in sorted(groups.items(), key=lambda g: -len(g[1])):
             for part in self._explain_logprobs(scores[scores.of_rollouts(indexes)], claimed):
                 self.parts.append(part)
                 if is_known:
                     self._explain_tokens(part)
-                    self._copies |= self._copy_test.improbable(
-                        part.scores, claimed.sampling, part.truth
-                    )
+                    samplings = claimed.sampling, part.truth
+                    self._copies |= self._copy_test.improbable(part.scores, *samplings)
 
     def findings(self) -> list[Finding]:
         found = [*self._of_ids(), *self._found]
         for part in self.parts:
             found += findings_of(part, self._rows(part.scores.rollouts()))
-        if stale := stale_logprobs(
-            self.parts, self._rollouts, is_mixture_of_experts(self._checkpoint)
-        ):
+        has_experts = is_mixture_of_experts(self._checkpoint)
+        if stale := stale_logprobs(self.parts, self._rollouts, has_experts):
             found.append(findings.weights(stale, self._rows(stale.indexes)))
         if self._missed_in_replay:
             found.append(findings.replay_missed(self._rows(self._missed_in_replay)))
@@ -130,7 +129,7 @@ class Diagnosis:
         if not len(fair := scores[~scores.of_rollouts(list(left_out))]):
             return
         noise_ratio = total([misfits[index] for index in off if index not in left_out]).ratio
-        part.settle(TokenFit(fair, claimed, noise_ratio), tries)
+        part.settle(TokenFit(fair, noise_ratio), tries)
         if missed := missed_in_replay(part, len(self._rollouts)):
             self._missed_in_replay += missed
             part.unsettle()

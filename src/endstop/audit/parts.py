@@ -11,6 +11,7 @@ from endstop.audit.scores import Scores
 from endstop.audit.token_fit import TokenFit
 
 _MOST_SPLITS = 3
+_LOOKS_SOUND = 1.5  # times bfloat16's noise; a short rollout is "within noise" at any gap
 # Where the logprobs name a distribution, this much evidence from the tokens says whether it was
 # sampled from too. Either answer is a finding, so it takes nothing from the error budget.
 _TO_TELL_APART = 3.0
@@ -40,9 +41,8 @@ class Part:
         """Decide how the tokens were drawn, and then name the logprobs in those terms."""
         self.tokens, self.sampled = tokens, tokens.fit(self._start(tokens), tries)
         gaps, fitted = Gaps(self.scores), self.logprobs
-        if fitted.sampling == self.sampled and (
-            self.sampled == self.claimed.sampling or fitted.mode == self.claimed.mode
-        ):
+        is_one_change = self.sampled == self.claimed.sampling or fitted.mode == self.claimed.mode
+        if fitted.sampling == self.sampled and is_one_change:
             return
         for mode in (self.claimed.mode, fitted.mode, *MODES):
             named = fitted._replace(mode=mode, sampling=self.sampled)
@@ -63,12 +63,13 @@ class Part:
             return claimed
         shown = fitted.simplest().sampling
         options = [shown]
-        if "processed" not in (fitted.mode, self.claimed.mode) or fitted.mode == "tempered":
+        # Tempered logprobs say nothing of the filters.
+        if fitted.mode == "tempered" or (fitted.mode, self.claimed.mode) == ("raw", "tempered"):
             options.insert(0, claimed.with_value("temperature", shown.temperature))
         # Logprobs in another mode are an everyday fault. Those of other settings are not.
         head_start = _TO_TELL_APART if fitted.sampling == claimed else -_TO_TELL_APART
         likelihoods = {each: tokens.log_likelihood(each) - head_start for each in options}
-        if len(likelihoods) > 1:
+        if len(likelihoods) > 1:  # dropping the filters would be a second fault
             likelihoods[shown] -= _TO_TELL_APART
         likelihoods[claimed] = tokens.log_likelihood(claimed)
         return max(likelihoods, key=likelihoods.__getitem__)
@@ -98,4 +99,4 @@ def misfits_by_rollout(scores: Scores, explanation: Explanation) -> dict[int, Mi
 
 def _explains_any(scores: Scores, explanation: Explanation) -> bool:
     misfits = misfits_by_rollout(scores, explanation).values()
-    return any(is_within_noise(each) and each.ratio < 1.5 for each in misfits)
+    return any(is_within_noise(each) and each.ratio < _LOOKS_SOUND for each in misfits)

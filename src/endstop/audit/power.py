@@ -9,7 +9,7 @@ from endstop.audit.hypotheses import Sampling, prior_cost
 from endstop.audit.parts import Part
 from endstop.audit.wording import counted
 
-_TOKENS_FOR_WEIGHTS = 300
+_TOKENS_FOR_WEIGHTS, _TOKENS_FOR_SETTINGS = 300, 20
 _MARGIN = 1.5  # of the expected evidence over the needed, for a test to be likely to get it
 
 
@@ -37,7 +37,11 @@ def _unseen_faults(part: Part, tries: float) -> Iterator[str]:
     if tokens is None or not truth.temperature or tokens.is_replayed.any():
         return
     logits = tokens.scores.exact
-    shown_in = part.logprobs.mode if Gaps(part.scores).weights(part.logprobs).sum() > 20 else "raw"
+    shown_in = (
+        part.logprobs.mode
+        if Gaps(part.scores).weights(part.logprobs).sum() > _TOKENS_FOR_SETTINGS
+        else "raw"
+    )
     if shown_in == "raw" and truth.temperature == part.claimed.sampling.temperature:
         # The two temperatures' divergence, from the curvature of the log partition function.
         inverse = 1 / truth.temperature

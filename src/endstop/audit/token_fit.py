@@ -5,6 +5,8 @@ tail that never does.
 """
 
 import math
+from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -31,12 +33,12 @@ class TokenFit:
     `noise_ratio` is how many times bfloat16's noise the sampler's logits were seen to be off.
     """
 
-    def __init__(self, scores: Scores, claimed: Sampling, noise_ratio: float = 1.0) -> None:
+    def __init__(self, scores: Scores, noise_ratio: float = 1.0) -> None:
         self.scores, self._logits = scores, scores.exact
         self._depths = scores.exact.token_depths[:, SAMPLED]
         self._noise = scores.noise * max(noise_ratio, 1.0)
         self._slack = EDGE_SLACK * self._noise
-        self.is_replayed = self._has_our_noise(claimed)
+        self.is_replayed = ~scores.gumbel.isnan()
         self._replays = bool(self.is_replayed.any())
 
     def fit(self, start: Sampling, tries: float) -> Sampling:
@@ -128,15 +130,20 @@ class TokenFit:
         scores = self.scores
         return replay.lead(self._depths, scores.gumbel, scores.rivals, sampling.temperature, cut)
 
-    def _has_our_noise(self, claimed: Sampling) -> Tensor:
-        """An outside engine's seed selects other noise, so only the data can tell."""
-        scores, is_seeded = self.scores, ~self.scores.gumbel.isnan()
-        if not is_seeded.any():
-            return is_seeded
-        logprobs = self._logits.logprobs("processed", claimed)
-        sums = scores.sums(replay.evidence_of_our_noise(scores.gumbel, logprobs).nan_to_num(0))
-        either = torch.tensor(list(sums.values())).logaddexp(torch.tensor(0.0)) - math.log(2)
-        if either.sum() < _SURELY_OUR_NOISE:
-            return torch.zeros_like(is_seeded)
-        ours = [index for index, evidence in sums.items() if evidence > _SURELY_OTHER_NOISE]
-        return is_seeded & scores.of_rollouts(ours)
+
+def with_only_our_noise(scores: Scores, claims: Iterable[tuple[Sampling, list[int]]]) -> Scores:
+    """Another engine's seed selects other noise, and only the data can tell which it was.
+
+    `claims` has the rollouts for which each sampling is claimed.
+    """
+    if scores.gumbel.isnan().all():
+        return scores
+    sums: dict[int, float] = {}
+    for sampling, indexes in claims:
+        own = scores[scores.of_rollouts(indexes)]
+        logprobs = own.exact.logprobs("processed", sampling)
+        sums |= own.sums(replay.evidence_of_our_noise(own.gumbel, logprobs).nan_to_num(0))
+    either = torch.tensor(list(sums.values())).logaddexp(torch.tensor(0.0)) - math.log(2)
+    is_any_ours = either.sum() > _SURELY_OUR_NOISE
+    ours = [index for index, each in sums.items() if is_any_ours and each > _SURELY_OTHER_NOISE]
+    return replace(scores, gumbel=scores.gumbel.masked_fill(~scores.of_rollouts(ours), math.nan))
