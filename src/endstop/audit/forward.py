@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from endstop.contract.errors import CheckpointError
+from endstop.contract.errors import CheckpointError, EngineError
 
 _LOGITS_AT_ONCE = 1 << 25
 _MATMULS = {"linear", "addmm", "mm", "bmm", "matmul", "__matmul__", "scaled_dot_product_attention"}
@@ -30,10 +30,10 @@ class _WeightsAs(TorchFunctionMode):
         kwargs = {
             k: each.to(self._dtype) if _is_weight(each) else each for k, each in kwargs.items()
         }
-        if name in _MATMULS and args and args[0].is_cpu and _is_narrow(args[0]):
+        if name in _MATMULS and any(map(_is_narrow, args)) and args[0].is_cpu:
             # Accelerators accumulate in float32 too, and most CPUs are 7 times as fast this way.
             wide = {k: _widened(each) for k, each in kwargs.items()}
-            return func(*map(_widened, args), **wide).to(args[0].dtype)
+            return func(*map(_widened, args), **wide).bfloat16()
         return func(*args, **kwargs)
 
 
@@ -92,8 +92,11 @@ def logits_of(
         return (pieces.pop(0)[None],)
 
     for _ in range(0, len(places), size):
-        with head.register_forward_pre_hook(next_piece), _computing_in(model, dtype):
-            logits = model(input_ids=inputs, use_cache=False).logits
+        try:
+            with head.register_forward_pre_hook(next_piece), _computing_in(model, dtype):
+                logits = model(input_ids=inputs, use_cache=False).logits
+        except (RuntimeError, IndexError) as error:
+            raise EngineError(f"The forward pass in {dtype} failed: {error}") from error
         inputs = inputs[:1, :1]
         yield logits[0].float()
 
