@@ -98,6 +98,8 @@ def test_completions_with_inserted_tokens_beams_and_grammars(llm, audit):
     left_out = report.summary["tokens"] - report.summary["rescored_tokens"]
     assert left_out == inserted + len(done[-1].token_ids)
     assert "2 rollouts that came from beam search" in report.notes[0]
+    done[-2].approximate = ["logprobs_mode"]  # an engine may mask its raw logprobs
+    assert audit(done[-2:]).summary["rescored_tokens"] == 0
 
 
 @pytest.mark.parametrize("write", [export.write_json_lines, export.write_parquet, None])

@@ -32,7 +32,8 @@ def has_known_distribution(rollout: Rollout) -> bool:
 def can_be_rescored(rollout: Rollout) -> bool:
     """Raw logprobs need only the model. Left to itself, an engine may mask even those."""
     is_raw = rollout.params.logprobs_mode == "raw" and rollout.logprobs is not None
-    is_unmasked = rollout.is_ours or not rollout.params.constraint
+    is_vouched_for = rollout.is_ours and "logprobs_mode" not in rollout.approximate
+    is_unmasked = is_vouched_for or not rollout.params.constraint
     return has_known_distribution(rollout) or (is_raw and is_unmasked)
 
 
