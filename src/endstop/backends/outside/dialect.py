@@ -20,6 +20,7 @@ MODE_STAGES: dict[str, Stages] = {
     "processed": frozenset({"edits", "temperature", "filters"}),
 }
 RAW_AFTER_EDITS: Stages = frozenset({"edits"})
+_REPLAY_LEG_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,11 @@ def constraints(entry: Entry) -> dict[str, Entry]:
     return dict.fromkeys(CONSTRAINTS, emulated("compiled to EBNF")) | {"grammar": entry}
 
 
+NO_MASKS = refused("it gives no sampling masks here", "start it with Endstop's plug-in")
+ROUTED_EXPERTS = {
+    "return_routed_experts": emulated("in short requests, since the rows come only at one's end"),
+    "routed_experts_start": Entry(Support.NATIVE),
+}
 CHECKED_ON_THE_CLIENT = emulated("checked on the client, and a banned token is drawn again")
 ON_THE_CLIENT = {
     "greedy": emulated("spelled as the engine's greedy"),
@@ -100,6 +106,7 @@ class Leg:
     verdicts: tuple[Verdict, ...] = ()  # on what this leg cannot emulate exactly
     resumed: int = 0  # how many of the prompt's last tokens are the sample's own output
     session: str | None = None
+    order: str | None = None  # for Endstop's plug-in
 
     @property
     def prompt_token_ids(self) -> list[int]:
@@ -121,6 +128,7 @@ class Dialect:
     quirks: tuple[Quirk, ...] = ()
     # Settings that this version or route may drop. Each is probed at its first use.
     untested: frozenset[str] = frozenset()
+    has_plugin: bool = False
     top_k_off: int
     greedy: Mapping[str, Any] = field(default_factory=dict)  # beside temperature 0
     seed_modulus: int = 2**63
@@ -143,10 +151,12 @@ class Dialect:
     allows_by: Literal["list", "bias", "grammar", "nothing"] = "nothing"
     # Set where a stream lacks ids or cannot be aborted: short legs stand in for it.
     max_leg_tokens: int | None = None
+    streams_repeat: bool = False  # whether each event of a stream holds all the earlier ones
 
     # The modes that the engine may be in. With several, a probe finds out which.
     logprob_stages: Mapping[str, Stages]
     picks_logprobs_mode: bool = False  # whether each request may choose among them
+    grammar_masks_raw_logprobs: bool = False
     greedy_is_a_filter: bool = False  # whether processed logprobs of greedy tokens are 0
 
     def __post_init__(self) -> None:
@@ -156,6 +166,11 @@ class Dialect:
 
     def has(self, setting: str) -> bool:
         return self.settings[setting].field is not None
+
+    def max_leg_tokens_for(self, params: SamplingParams) -> int | None:
+        """Routed experts come only at a request's end, and kept sets are too large to repeat."""
+        replays = params.return_routed_experts or (params.return_kept_sets and self.streams_repeat)
+        return self.max_leg_tokens or (_REPLAY_LEG_TOKENS if replays else None)
 
     def changed(self, settings: Mapping[str, Entry] = {}, **fields: Any) -> Self:
         """The dialect of another version or path."""

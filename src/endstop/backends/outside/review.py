@@ -6,8 +6,8 @@ from endstop.backends.outside.dialect import MODE_STAGES, Dialect
 from endstop.backends.outside.leg_planner import LegPlanner, redraw_verdicts
 from endstop.backends.outside.logprob_modes import difference
 from endstop.backends.protocol import Job
-from endstop.contract.layers import is_neutral
-from endstop.contract.params import FIRST_RELEASE_SETTINGS, SamplingParams
+from endstop.contract.layers import is_in_use, is_neutral
+from endstop.contract.params import FIRST_RELEASE_SETTINGS, Kind, SamplingParams
 from endstop.contract.sample import Sample
 from endstop.contract.support import Support, Verdict
 
@@ -19,6 +19,12 @@ def review(dialect: Dialect, job: Job, engine_mode: str | None) -> Iterator[Verd
     for quirk in dialect.quirks:
         if quirk.applies(params):
             yield Verdict(quirk.setting, quirk.support, quirk.reason, quirk.way_out)
+    if dialect.has_plugin:
+        return
+    if job.sample.forced_token_ids:
+        yield Verdict(
+            "score", Support.REFUSED, "this engine lacks the plug-in", "ask for raw logprobs"
+        )
     planner = LegPlanner(dialect, job)
     yield from _review_emulation(dialect, planner, job)
     if params.logprobs is not None:
@@ -42,7 +48,7 @@ def _review_emulation(dialect: Dialect, planner: LegPlanner, job: Job) -> Iterat
     for name in planner.redrawn:
         yield from redraw_verdicts(dialect, params, name)
     takes_legs = sample.output_token_ids or planner.redrawn or job.goes_on_later
-    if planner.keeps_penalty_counts and takes_legs:
+    if planner.keeps_penalty_counts and (takes_legs or is_in_use(params, Kind.REPLAY)):
         name = "presence_penalty" if params.presence_penalty else "frequency_penalty"
         reason = "it cannot restore the output's counts in the middle of a sample"
         if not dialect.has("logit_bias"):
@@ -66,6 +72,9 @@ def _review_logprobs(
     elif planner.redrawn and (params.logprobs_mode != "raw" or dialect.logprob_stages[engine_mode]):
         reason = f"it does not know of the bans of {planner.redrawn[0]}"
         way_out = f"leave out {planner.redrawn[0]}"
+    elif planner.sends_grammar and engine_mode == "raw" and dialect.grammar_masks_raw_logprobs:
+        reason = "it takes raw logprobs after the grammar's mask"
+        way_out = "start it with Endstop's plug-in, or use processed logprobs"
     else:
         return
     yield Verdict("logprobs_mode", Support.APPROXIMATE, reason, way_out, actual)
