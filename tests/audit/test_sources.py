@@ -114,7 +114,8 @@ def test_each_turn_of_a_session_has_its_own_settings(llm, sampler, audit, tmp_pa
     source = trajectories = tree.trajectories()
     if write:
         session = {"format_version": 1, "id": "a", "reward": None}
-        rows = export.rows_of(session | {"trajectories": list(map(vars, trajectories))})
+        given = [{k: v for k, v in vars(each).items() if v is not None} for each in trajectories]
+        rows = export.rows_of(session | {"trajectories": given})
         with (source := tmp_path / "export").open("wb") as file:
             write(rows, file)
     report = audit(source, temperature=2)
