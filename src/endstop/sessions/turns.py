@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from endstop.contract.completion import Completion
-from endstop.contract.params import SamplingParams
 from endstop.contract.replay import ExpertRows, Experts, KeptSets
+from endstop.sessions.settings import recorded_settings
 
 FORMAT_VERSION = 1
 
@@ -66,7 +66,7 @@ class Turn:
             extra["routed_experts"] = ExpertRows.joined([rows], first, rows.end).to_dict()
         no_ids: dict[str, Any] = {"text": "", "token_ids": [], "prompt_token_ids": []}
         record = replace(completion, **no_ids, extra=extra, params=None)
-        settings = _all_settings(completion.params) if completion.params else {}
+        settings = recorded_settings(completion)
         return cls(parent, start, start + len(completion.token_ids), record, settings, response_id)
 
 
@@ -165,9 +165,3 @@ def _described(turn: Turn, in_loss: bool) -> dict[str, Any]:
         "response_id": turn.response_id,
         "index": done.index,
     }
-
-
-def _all_settings(params: SamplingParams) -> dict[str, Any]:
-    """Those that are in use, and even at their default those that define the distribution."""
-    always = {name: getattr(params, name) for name in ("temperature", "top_k", "top_p", "min_p")}
-    return always | params.given()
