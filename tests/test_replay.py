@@ -8,8 +8,15 @@ import numpy as np
 import pytest
 from pyarrow import parquet
 
-from endstop import LLM, ApproximateWarning, Completion, Conversation, RefusedError, SettingError
-from endstop.contract.replay import KeptSets
+from endstop import (
+    LLM,
+    ApproximateWarning,
+    Completion,
+    Conversation,
+    KeptSets,
+    RefusedError,
+    SettingError,
+)
 from tests.support import models
 from tests.support.replay import check_kept_sets, check_routed_experts, check_sequence
 from tests.support.served import served

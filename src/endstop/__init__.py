@@ -28,10 +28,12 @@ from endstop.contract.errors import (
 from endstop.contract.message import Message, ToolCall
 from endstop.contract.params import SamplingParams
 from endstop.contract.reasoning import ReasoningFormat
+from endstop.contract.replay import KeptSets
 from endstop.contract.request import Request
 from endstop.contract.stop_matcher import StopMatcher, StopState
 from endstop.conversation import Conversation
 from endstop.llm import LLM
+from endstop.score import Score
 from endstop.sessions.turns import Trajectory
 
 __version__ = "0.1.0"
@@ -58,6 +60,7 @@ __all__ = [
     "Family",
     "Finding",
     "GenerationError",
+    "KeptSets",
     "Message",
     "PromptError",
     "ReasoningFormat",
@@ -65,6 +68,7 @@ __all__ = [
     "Request",
     "SamplingError",
     "SamplingParams",
+    "Score",
     "SettingError",
     "StopMatcher",
     "StopState",

@@ -17,10 +17,9 @@ from endstop.audit.rollouts import Rollout
 from endstop.audit.scores import rescore
 from endstop.audit.survey import Progress, Survey
 from endstop.audit.testability import can_be_rescored, testable, why_unknown
-from endstop.audit.wording import counted
 from endstop.backends.options import parse_options
 from endstop.checkpoint import Checkpoint
-from endstop.contract.names import quote
+from endstop.contract.names import counted, quote
 from endstop.engine.model import load_model
 from endstop.engine.options import EngineOptions
 

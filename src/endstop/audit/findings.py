@@ -10,8 +10,8 @@ from endstop.audit.retokenized import Break
 from endstop.audit.rollouts import Rollout
 from endstop.audit.stale import Stale
 from endstop.audit.survey import Overruns
-from endstop.audit.wording import counted, name_rows
-from endstop.contract.names import quote
+from endstop.audit.wording import name_rows
+from endstop.contract.names import counted, quote
 
 _EXAMPLES = 3
 _RECORD_THE_IDS = (

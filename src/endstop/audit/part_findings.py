@@ -10,7 +10,7 @@ from endstop.audit.parts import Part
 from endstop.audit.report import Finding
 from endstop.audit.scores import SAMPLED
 from endstop.audit.token_fit import TokenFit
-from endstop.audit.wording import counted
+from endstop.contract.names import counted
 
 _MEANINGS = {
     "raw": "the model's own, before the temperature",

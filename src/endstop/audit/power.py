@@ -7,7 +7,7 @@ from endstop.audit.error_budget import needed_evidence
 from endstop.audit.gaps import Gaps
 from endstop.audit.hypotheses import Sampling, prior_cost
 from endstop.audit.parts import Part
-from endstop.audit.wording import counted
+from endstop.contract.names import counted
 
 _TOKENS_FOR_WEIGHTS, _TOKENS_FOR_SETTINGS = 300, 20
 _MARGIN = 1.5  # of the expected evidence over the needed, for a test to be likely to get it

@@ -4,7 +4,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from endstop.audit.html_report import html_report
-from endstop.audit.wording import counted, name_rows
+from endstop.audit.wording import name_rows
+from endstop.contract.names import counted
 
 FORMAT_VERSION = 1
 

@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from endstop.audit.rollouts import Rollout, RowReader
-from endstop.audit.wording import counted
 from endstop.batch.row import RawRow
 from endstop.checkpoint import Checkpoint
 from endstop.contract.errors import EndstopError, InputError
-from endstop.contract.names import quote
+from endstop.contract.names import counted, quote
 from endstop.contract.params import SAMPLING_VALUES
 from endstop.contract.stop_matcher import StopMatcher
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from endstop.audit.compact_logits import BANNED
 from endstop.audit.rollouts import Rollout
 from endstop.audit.scores import SAMPLED, Scores
-from endstop.audit.wording import counted, name_rows
+from endstop.audit.wording import name_rows
 from endstop.checkpoint import Checkpoint
+from endstop.contract.names import counted
 from endstop.contract.params import SAMPLING_VALUES, Kind, settings_of_kind
 
 _MISSED_ENDINGS = 5.0  # chance gives none where so many are expected less than once in 100 times

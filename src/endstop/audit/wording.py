@@ -1,4 +1,4 @@
-"""Counts and lists of rows, as messages give them."""
+"""Lists of rows, as messages give them."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,3 @@ def name_rows(rows: Sequence[int]) -> str:
     named = ", ".join(f"{a}-{b}" if a < b else str(a) for a, b in runs[:_ROWS_NAMED])
     more = sum(last - first + 1 for first, last in runs[_ROWS_NAMED:])
     return f"row{'' if len(rows) == 1 else 's'} {named}" + (f" and {more:,} more" if more else "")
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -14,7 +14,7 @@ from endstop.backends.outside.http_client import HttpClient
 from endstop.backends.outside.http_options import HttpOptions
 from endstop.cli import terminal
 from endstop.contract.errors import EngineError, SettingError
-from endstop.contract.names import quote
+from endstop.contract.names import counted, quote
 from endstop.files.atomic import replacing
 from endstop.sessions.store import NoSessionError, SessionStore
 
@@ -87,7 +87,7 @@ def export(
         is_parquet = output and output.suffix.lower() == ".parquet"
         (write_parquet if is_parquet else write_json_lines)(rows(opened), file)
     trajectories = f"{row_count:,} {'trajectory' if row_count == 1 else 'trajectories'}"
-    terminal.report(f"Wrote {trajectories} of {terminal.count(len(written), 'session')}.")
+    terminal.report(f"Wrote {trajectories} of {counted(len(written), 'session')}.")
 
 
 def _check_output(output: Path, sources: list[str], overwrite: bool) -> None:

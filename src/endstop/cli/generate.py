@@ -17,6 +17,7 @@ from endstop.cli.generate_file import FileJob, generate_file
 from endstop.contract import layers
 from endstop.contract.completion import Completion, Delta
 from endstop.contract.errors import SettingError
+from endstop.contract.names import counted
 from endstop.contract.params import SamplingParams
 from endstop.contract.request import Request
 
@@ -114,7 +115,7 @@ def _ending(completion: Completion) -> str:
     parts = [f"{completion.finish_reason}: {cause}"]
     if completion.grammar_complete is False:
         parts.append("grammar not satisfied")
-    parts.append(terminal.count(len(completion.token_ids), "token"))
+    parts.append(counted(len(completion.token_ids), "token"))
     if completion.seed is not None:
         parts.append(f"seed {completion.seed}")
     return ", ".join(parts)

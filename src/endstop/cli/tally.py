@@ -10,6 +10,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from endstop.batch.run import RowResult
 from endstop.cli import terminal
+from endstop.contract.names import counted
 
 _SECONDS_BETWEEN_LOG_LINES = 10
 
@@ -58,7 +59,7 @@ class Tally:
         now = time.perf_counter()
         if self._progress.disable and now - self._logged > _SECONDS_BETWEEN_LOG_LINES:
             self._logged = now
-            terminal.report(f"{self._total - self.left:,} of {terminal.count(self._total, 'row')}")
+            terminal.report(f"{self._total - self.left:,} of {counted(self._total, 'row')}")
 
     def _summary(self) -> str:
         seconds = time.perf_counter() - self._started
@@ -67,8 +68,8 @@ class Tally:
         failures = f", {self.failed:,} failed" if self.failed else ""
         done = self._total - self.left - self.failed
         return (
-            f"{done:,} of {terminal.count(self._total, 'row')} done"
+            f"{done:,} of {counted(self._total, 'row')} done"
             f"{earlier}{failures}. Finish reasons: {reasons or 'none'}. "
-            f"{terminal.count(self._tokens, 'token')} in {seconds:.1f} s, "
+            f"{counted(self._tokens, 'token')} in {seconds:.1f} s, "
             f"{self._tokens / max(seconds, 1e-9):,.1f} tokens/s."
         )

@@ -38,7 +38,3 @@ def show(line: str) -> None:
 
 def text(content: str, style: str) -> Text:
     return Text(printable(content), style)
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -36,3 +36,7 @@ def unknown_name(kind: str, name: object, known: Iterable[str], aliases: Iterabl
     nearest = near_miss(str(name), [*names, *aliases], similarity=0.55)
     hint = f"Did you mean {nearest!r}?" if nearest else f"Choose from: {', '.join(names)}."
     return f"Unknown {kind} {quote(name)}. {hint}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
