@@ -11,14 +11,13 @@ ROWS, VOCABULARY = 256, 151_936
 SAMPLED = {"temperature": 0.7, "logprobs": 0}
 
 
-def cases(device="cpu"):
+def measure():
     torch.manual_seed(0)
     flat = torch.randn(ROWS, VOCABULARY)
     # Like a language model's: a wide floor, and a few dozen tokens that hold most of the mass.
     peaked = 2 * flat
     peaked.scatter_(1, torch.randint(VOCABULARY, (ROWS, 40)), 14 + 2 * torch.randn(ROWS, 40))
-    flat, peaked = flat.to(device), peaked.to(device)
-    return {
+    cases = {
         "Peaked, top-p 0.9": (peaked, SAMPLED | {"top_p": 0.9}),
         "Peaked, top-k 50": (peaked, SAMPLED | {"top_k": 50}),
         "Peaked, both": (peaked, SAMPLED | {"top_k": 50, "top_p": 0.9}),
@@ -26,10 +25,7 @@ def cases(device="cpu"):
         "Flat, no filter": (flat, SAMPLED),
         "Flat, top-p 0.9": (flat, SAMPLED | {"top_p": 0.9}),
     }
-
-
-def measure():
-    for name, (logits, params) in cases().items():
+    for name, (logits, params) in cases.items():
         amax, ours = median_seconds([partial(logits.amax, 1), partial(sample, logits, params)], 15)
         print(f"{name:20} {ours * 1e3:6.1f} ms, {ours / amax:5.2f} x amax ({amax * 1e3:.1f} ms)")
 

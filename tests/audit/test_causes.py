@@ -219,6 +219,30 @@ def test_logprobs_that_lack_the_last_or_are_placeholders(audit, sound_rows, chan
     only(audit([row | {"logprobs": change(row["logprobs"])} for row in sound_rows]), cause)
 
 
+def test_an_added_last_token_with_a_placeholder(audit, sound_rows):
+    rows = [
+        row | {"token_ids": [*row["token_ids"], 0], "logprobs": [*row["logprobs"], 0.0]}
+        for row in sound_rows[:2]
+    ]
+    assert only(audit(rows + sound_rows[2:]), "logprobs_mode").rows == [0, 1]
+    masked = [row | {"loss_mask": [1] * 64 + [0]} for row in rows]
+    assert causes(audit(masked + sound_rows[2:])) == []
+
+
+def test_one_logprob_that_is_far_off_gets_a_note(audit, sound_rows):
+    rows = list(sound_rows)
+    rows[3] = rows[3] | {"logprobs": [-50.0, *rows[3]["logprobs"][1:]]}
+    assert "The worst is in row 3 at position 0: -50.00" in " ".join(audit(rows).notes)
+
+
+def test_logprobs_that_were_lined_up_with_the_end_of_new_ids(sampler, audit):
+    sampled = sampler.sample(8, temperature=1.5)
+    rows = [sampler.encoded_again(row) for row in sampled]
+    for row in rows:
+        row["logprobs"] = ([None] * 64 + row["logprobs"])[-len(row["token_ids"]) :]
+    assert causes(audit(rows, temperature=1.5))[0] == "retokenized"
+
+
 def test_rows_that_each_have_their_own_settings_share_a_finding(sampler, audit):
     rows = []
     for number, length in enumerate([40, 2, 3, 2]):

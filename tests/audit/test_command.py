@@ -78,7 +78,7 @@ def test_rollout_text_stays_text(endstop, sampler, sound_rows, file_of, tmp_path
     ("content", "flags", "message"),
     [
         (None, [], "No such file"),
-        ("", [], "no sampled token in 0 rows"),
+        ("", [], "no rows to audit"),
         (
             '{"prompt": "a", "text": "b"}',
             [],
@@ -86,7 +86,7 @@ def test_rollout_text_stays_text(endstop, sampler, sound_rows, file_of, tmp_path
         ),
         ("{}", ["--budget=1000000"], "budget should be from 100 to 200,000"),
         ("{}", ["--top-p=2"], "top_p should be"),
-        ("{}", ["--html=/no/such/folder/page.html"], "Cannot write the page"),
+        ("{}", ["--html=/no/such/folder/page.html"], "there is no folder /no/such/folder"),
         ('{"prompt_token_ids": [1], "token_ids": [2]}', ["--dtype=int8"], "dtype should be"),
     ],
 )

@@ -139,8 +139,35 @@ def test_every_format_gives_the_same_report(audit, sound_rows, tmp_path):
     (tmp_path / "a.csv").write_text(f"Step 7\n\n{text}\n", encoding="utf-16")
     arrays = [{name: np.array(value) for name, value in row.items()} for row in rows]
     tensors = ({name: torch.tensor(value) for name, value in row.items()} for row in rows)
-    for source in [*tmp_path.iterdir(), arrays, tensors]:
+    for source in [*tmp_path.iterdir(), arrays, tensors, frame, frame.to_dict("list")]:
         assert audit(source).to_dict() == expected
+
+
+def test_masked_padding_is_not_read(audit, sound_rows):
+    padding = {"token_ids": [-100] * 3, "logprobs": [1.0] * 3, "loss_mask": [0] * 3}
+    rows = [row | {"loss_mask": [1] * 64} for row in sound_rows[:2]]
+    padded = [row | {name: row[name] + pad for name, pad in padding.items()} for row in rows]
+    assert audit(padded) == audit(sound_rows[:2])
+
+
+def test_a_trainers_layout_is_not_taken_for_a_fault(audit, sound_rows, trained_checkpoint):
+    row, pad = sound_rows[0], trained_checkpoint.tokenizer.eos_token_id
+    prompt = row["prompt_token_ids"]
+    for change, message in [
+        ({"prompt_token_ids": [pad, pad, *prompt]}, "begins with padding"),
+        ({"token_ids": prompt + row["token_ids"]}, "begins with the prompt"),
+        ({"logprobs": None, "rollout_log_probs": row["logprobs"]}, "but 'rollout_log_probs'"),
+    ]:
+        with pytest.raises(EndstopError, match=message):
+            audit([row | change])
+    with pytest.raises(EndstopError, match="columns of equal length"):
+        audit(row)
+
+
+def test_a_claim_that_rows_overrule_gets_a_note(audit, sound_rows):
+    report = audit([row | {"temperature": 1} for row in sound_rows], temperature=0.7, top_p=1)
+    assert causes(report) == []
+    assert "Some rows record another temperature than is claimed" in report.notes[0]
 
 
 @pytest.mark.parametrize(

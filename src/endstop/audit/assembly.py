@@ -8,13 +8,15 @@ import torch
 
 from endstop.audit.claims import Claims
 from endstop.audit.diagnosis import Diagnosis
-from endstop.audit.findings import past_stop
+from endstop.audit.findings import past_stop, rows_with_other_logprobs
 from endstop.audit.gaps import Gaps
+from endstop.audit.outliers import notes_on_outliers
 from endstop.audit.parts import Part, misfits_by_rollout
 from endstop.audit.power import notes_on_power
 from endstop.audit.report import AuditReport, PlotData
 from endstop.audit.rollouts import Rollout
 from endstop.audit.scores import rescore
+from endstop.audit.stale import is_mixture_of_experts
 from endstop.audit.survey import Progress, Survey
 from endstop.audit.testability import can_be_rescored, testable, why_unknown
 from endstop.backends.options import parse_options
@@ -54,6 +56,8 @@ def audit_sample(
         with torch.inference_mode():  # which is faster for so many small operations
             diagnosis = Diagnosis(checkpoint, survey, rollouts, scores)
             report.findings = diagnosis.findings()
+            explained = rows_with_other_logprobs(report.findings)
+            notes += notes_on_outliers(diagnosis.parts, rollouts, explained)
         tested = [each.tokens for each in diagnosis.parts if each.tokens]
         summary["replayed_tokens"] = sum(int(each.is_replayed.sum()) for each in tested)
         notes += notes_on_power(diagnosis.parts)
@@ -85,6 +89,8 @@ def _notes_on_input(survey: Survey, claims: Claims) -> Iterator[str]:
         )
     if claims.has_job_rows_without_settings:
         yield "Some rows of this job record no settings, so the claimed ones were used for them."
+    if names := " and ".join(sorted(claims.overridden)):
+        yield f"Some rows record another {names} than is claimed. They were tested under their own."
     if claims.unknown_settings:
         yield f"Ignored the rows' unknown settings: {quote(sorted(claims.unknown_settings))}."
 
@@ -100,6 +106,8 @@ def _notes_on_rollouts(rollouts: list[Rollout], checkpoint: Checkpoint) -> Itera
             f"There are no logprobs in {counted(count, 'rollout')}, so only their tokens were "
             "tested. Other weights may then pass for a higher temperature, or go unseen."
         )
+    if is_mixture_of_experts(checkpoint):
+        yield "Rounding can flip an expert's route, so only a larger change of weights shows here."
     context = checkpoint.context_length or float("inf")
     if count := sum(len(each.prompt_token_ids + each.token_ids) > context + 1 for each in rollouts):
         yield f"Tokens past the model's context were left out of {counted(count, 'rollout')}."

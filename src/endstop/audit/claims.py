@@ -9,7 +9,13 @@ from endstop.batch.output import SETTINGS_COLUMN, SPARE_SETTINGS_COLUMN
 from endstop.batch.row import cell_value, structured_cell
 from endstop.contract.errors import InputError
 from endstop.contract.layers import resolve
-from endstop.contract.params import SETTING_SPELLINGS, Kind, SamplingParams, settings_of_kind
+from endstop.contract.params import (
+    SAMPLING_VALUES,
+    SETTING_SPELLINGS,
+    Kind,
+    SamplingParams,
+    settings_of_kind,
+)
 from endstop.sessions.settings import ALWAYS_RECORDED
 
 # The other settings change no token's chance and no stop. In a row, some of their names mean a
@@ -26,6 +32,7 @@ class Claims:
         self._of_the_run = of_the_run
         self._resolved = lru_cache(maxsize=256)(self._resolve)
         self.unknown_settings: set[str] = set()
+        self.overridden: set[str] = set()  # claimed, and recorded otherwise
         self.has_job_rows_without_settings = False
 
     def of(self, columns: Mapping[str, Any], is_text: bool) -> SamplingParams:
@@ -60,7 +67,11 @@ class Claims:
 
     def _resolve(self, own: str, is_whole: bool) -> SamplingParams:
         layer = SamplingParams(**json.loads(own))
-        return resolve(layer) if is_whole else resolve(self._of_the_run, layer)
+        params = resolve(layer) if is_whole else resolve(self._of_the_run, layer)
+        claimed = resolve(self._of_the_run)
+        given = self._of_the_run.model_fields_set.intersection(SAMPLING_VALUES)
+        self.overridden |= {n for n in given if getattr(params, n) != getattr(claimed, n)}
+        return params
 
 
 def _as_list(value: Any) -> Any:

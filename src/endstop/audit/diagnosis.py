@@ -3,22 +3,22 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 
 import torch
 
 from endstop.audit import findings, retokenized
 from endstop.audit.copies import CopyTest, Improbable
 from endstop.audit.drift import drifted
-from endstop.audit.findings import Weighed
+from endstop.audit.findings import Weighed, rows_with_other_logprobs
 from endstop.audit.gaps import ANOTHER_MODEL, Explanation, Gaps, total
 from endstop.audit.hypotheses import Sampling
+from endstop.audit.outliers import without_placeholders
 from endstop.audit.part_findings import findings_of
 from endstop.audit.parts import Part, misfits_by_rollout, split_by_logprobs
 from endstop.audit.report import Finding
 from endstop.audit.retokenized import Break
 from endstop.audit.rollouts import Rollout
-from endstop.audit.scores import SAMPLED, Scores
+from endstop.audit.scores import Scores
 from endstop.audit.spellings import Spellings
 from endstop.audit.stale import is_mixture_of_experts, missed_in_replay, stale_logprobs
 from endstop.audit.survey import Survey
@@ -26,7 +26,6 @@ from endstop.audit.testability import has_known_distribution
 from endstop.audit.token_fit import TokenFit, with_only_our_noise
 from endstop.checkpoint import Checkpoint
 
-_SURELY_NOT_GREEDY = 20.0  # summed over the tokens: how far their logits are below the highest
 _MOST_UNFAIR = 0.3  # with more of the rollouts picked out by their tokens, the rest are biased
 
 
@@ -43,6 +42,7 @@ class Diagnosis:
         self._found: list[Weighed] = []
         self._miscounted: list[Rollout] = []  # with no break, but too many or few logprobs
         self._missed_in_replay: list[int] = []
+        self._placeholders: dict[int, str] = {}  # by row, its claimed mode
         self._copy_test = CopyTest(survey, rollouts)
         self._copies: dict[bytes, Improbable] = {}
         groups: dict[tuple[Explanation, bool], list[int]] = defaultdict(list)
@@ -75,11 +75,17 @@ class Diagnosis:
         # Ids that became fewer are padded, and ids that became more pass max_tokens.
         if not set(self._survey.overruns.rows) <= set(self._rows(self._breaks)):
             found.append(findings.past_stop(self._survey.overruns))
+        if rows := sorted(
+            self._placeholders.keys() - rows_with_other_logprobs(f for _, f in found)
+        ):
+            found.append(findings.placeholders(self._placeholders[rows[0]], rows))
         return findings.likeliest_first(found)
 
     def _explain_logprobs(self, scores: Scores, claimed: Explanation) -> list[Part]:
         """Breaks are looked for before the fit, which they would spoil, and again under it."""
-        scores = self._up_to_breaks(self._without_placeholders(scores, claimed), claimed)
+        scores, indexes = without_placeholders(scores)
+        self._placeholders |= dict.fromkeys(self._rows(indexes), claimed.mode)
+        scores = self._up_to_breaks(scores, claimed)
         if not len(scores):
             return []
         hints = list(dict.fromkeys(each.logprobs for each in self.parts if each.logprob_evidence))
@@ -88,14 +94,6 @@ class Diagnosis:
             if not part.logprobs.is_shifted:
                 part.scores = self._up_to_breaks(part.scores, part.logprobs, by_counts_too=True)
         return [each for each in parts if len(each.scores)]
-
-    def _without_placeholders(self, scores: Scores, claimed: Explanation) -> Scores:
-        """Logprobs that are all 0, though the tokens were not even the likeliest."""
-        are_zeros = (scores.recorded[:, 1] == 0).all()
-        if not are_zeros or scores.exact.token_depths[:, SAMPLED].sum() < _SURELY_NOT_GREEDY:
-            return scores
-        self._found.append(findings.placeholders(claimed.mode, self._rows(scores.rollouts())))
-        return replace(scores, recorded=torch.full_like(scores.recorded, math.nan))
 
     def _up_to_breaks(
         self, scores: Scores, explanation: Explanation, by_counts_too: bool = False

@@ -1,7 +1,7 @@
 """Each finding in plain words, with its evidence and its fix."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from endstop.audit.copies import Improbable
@@ -43,6 +43,12 @@ def likeliest_first(found: Sequence[Weighed]) -> list[Finding]:
     return [each.finding for each in sorted(merged.values(), key=lambda each: -each.weight)]
 
 
+def rows_with_other_logprobs(found: Iterable[Finding]) -> set[int]:
+    """Those whose logprobs are known not to belong to their ids under this model."""
+    causes = "shift", "retokenized", "weights"
+    return {row for each in found if each.cause in causes for row in each.rows}
+
+
 def retokenized(
     breaks: Mapping[Rollout, Break | None], unseen: list[int], weight: float
 ) -> Weighed:
@@ -76,9 +82,10 @@ def too_canonical(real: int, expected: int, weight: float, rows: list[int]) -> W
 def placeholders(claimed: str, rows: list[int]) -> Weighed:
     finding = Finding(
         cause="logprobs_mode",
-        message="Every logprob is 0. They are placeholders, and of no distribution.",
-        evidence=["Many of the tokens were not even the model's likeliest."],
-        fix="Ask the engine for logprobs, and check that nothing fills in zeros for missing ones.",
+        message=f"There are placeholders among the logprobs of {counted(len(rows), 'row')}.",
+        evidence=["A token far from the likeliest has 0, or the likeliest has no mass."],
+        fix="Ask the engine for logprobs, and check that nothing fills in missing ones. For tokens "
+        "that were added and not sampled, such as a final EOS, give a loss_mask that is 0 there.",
         rows=rows,
         claimed={"logprobs_mode": claimed},
     )

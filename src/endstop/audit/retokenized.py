@@ -93,7 +93,21 @@ def _break(
         has_agreed = gaps.weights(explanation)[:entry].sum() >= 2
         if has_agreed and _slips(gaps.recorded(explanation), gaps.predicted(explanation), entry):
             return Break(position, f"{here}, and from there its logprobs are out of step.")
+    if _falls_into_step(gaps.recorded(explanation), gaps.predicted(explanation)):
+        return Break(0, f"Row {rollout.row}'s logprobs are out of step only up to its middle.")
     return Break(int(scores.position[jump]), None)
+
+
+def _falls_into_step(recorded: Tensor, predicted: Tensor) -> bool:
+    """As when the logprobs were lined up with the end of the new ids."""
+    tokens = torch.arange(len(recorded))[_LONGEST_SLIP:-_LONGEST_SLIP]
+    if len(tokens) < 2 * _TOKENS_TO_SEE_A_SLIP:
+        return False
+    slips = torch.arange(-_LONGEST_SLIP, _LONGEST_SLIP + 1)
+    differences = (recorded[tokens + slips[:, None]] - predicted[tokens]).abs()
+    head = differences[:, :_TOKENS_TO_SEE_A_SLIP].nanmean(1)
+    tail, slip = differences[:, -_TOKENS_TO_SEE_A_SLIP:].nanmean(1), head.argmin()
+    return bool(10 * head[slip] < head[_LONGEST_SLIP] and 3 * tail[_LONGEST_SLIP] < tail[slip])
 
 
 def _slips(recorded: Tensor, predicted: Tensor, entry: int) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -20,11 +21,14 @@ from endstop.contract.values import plain
 from endstop.sessions.settings import recorded_settings
 from endstop.sessions.turns import Trajectory
 
-Source = str | os.PathLike[str] | Iterable[Mapping[str, Any] | Completion | Trajectory]
+Rows = Iterable[Mapping[str, Any] | Completion | Trajectory]
+Columns = Mapping[str, Any]  # or a DataFrame
+Source = str | os.PathLike[str] | Rows | Columns
 
 _ID_COLUMNS = ("prompt_token_ids", "token_ids")
 _MOST_ROUNDING_ABOVE_ZERO = 0.02
 _LEAST_PROMPT_TO_TELL = 4  # encoding again can change a length by less
+_NOT_THE_SAMPLED_LOGPROBS = re.compile("prompt|top|mode|sum|mean|cumulative")
 
 
 @dataclass(kw_only=True, eq=False)
@@ -52,12 +56,20 @@ def raw_rows(source: Source, encoding: str | None) -> Iterator[RawRow]:
     if isinstance(source, str | os.PathLike):
         yield from read_rows(Path(source).expanduser(), encoding, _ID_COLUMNS)
         return
-    if isinstance(source, Mapping) or not isinstance(source, Iterable):
+    if not isinstance(source, Iterable):
         raise InputError(f"rollouts should be a path or a list of rows, not {quote(source)}.")
-    for number, each in enumerate(source):
+    for number, each in enumerate(_by_row(source) if hasattr(source, "keys") else source):
         if isinstance(each, Completion):
             each = each.to_dict() | {"settings": recorded_settings(each)}
         yield RawRow(f"row {number}", vars(each) if isinstance(each, Trajectory) else each)
+
+
+def _by_row(table: Any) -> Iterator[dict[str, Any]]:
+    columns = {name: plain(table[name]) for name in table}
+    are_lists = all(isinstance(each, list | tuple) for each in columns.values())
+    if not are_lists or len(set(map(len, columns.values()))) > 1:
+        raise InputError("rollouts should be a list of rows, or columns of equal length.")
+    return (dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True))
 
 
 class RowReader:
@@ -71,15 +83,16 @@ class RowReader:
         if "trajectories" in columns:  # a session, as the server gives it
             parts = _list(columns, "trajectories")
             return [each for part in parts for each in self.rollouts(number, RawRow("", part))]
+        is_session = "turns" in columns and "prompt_token_ids" not in columns
+        columns = columns if is_session else _without_padding(columns)
         token_ids, logprobs = self._ids(columns, "token_ids"), _logprobs(columns)
         mask = _list(columns, "loss_mask") if "loss_mask" in columns else None
         if mask is not None and len(mask) != len(token_ids):
             raise InputError(f"loss_mask has {len(mask)} entries for {len(token_ids)} token_ids.")
-        is_session = "turns" in columns and "prompt_token_ids" not in columns
         prompt = [] if is_session else self._ids(columns, "prompt_token_ids")
-        surplus = len(logprobs or ()) - len(token_ids)
-        if len(prompt) > _LEAST_PROMPT_TO_TELL and len(prompt) - surplus in (0, 1):
-            raise InputError("logprobs covers the prompt too. Give only those of token_ids.")
+        if not is_session and "approximate" not in columns:
+            self._check_layout(prompt, token_ids, logprobs or [])
+            _check_no_misnamed_logprobs(columns)
         extra = _object(columns.get("extra"))
         inserted = set(_integers(extra, "inserted")) if "inserted" in extra else set()
         versions = _versions(extra if "weight_versions" in extra else columns)
@@ -116,6 +129,21 @@ class RowReader:
         token_ids = _integers(columns, name)
         self._check_range(name, token_ids)
         return token_ids
+
+    def _check_layout(self, prompt: list[int], token_ids: list[int], logprobs: list[float]) -> None:
+        """A trainer's batch is laid out in ways that would pass for a fault of the engine."""
+        tokenizer = self._checkpoint.tokenizer
+        if prompt[:2] in ([tokenizer.pad_token_id] * 2, [tokenizer.eos_token_id] * 2):
+            raise InputError("prompt_token_ids begins with padding. Give the prompt without it.")
+        if len(prompt) <= _LEAST_PROMPT_TO_TELL:
+            return
+        if len(prompt) + len(token_ids) - len(logprobs) in (0, 1):
+            raise InputError("logprobs covers the prompt too. Give only those of token_ids.")
+        # A model can repeat its prompt, but then there are logprobs for that.
+        is_negative = (each < 0 for each in logprobs[: len(prompt)])
+        are_scored = len(logprobs) == len(token_ids) and any(is_negative)
+        if logprobs and token_ids[: len(prompt)] == prompt and not are_scored:
+            raise InputError("token_ids begins with the prompt. Give only the sampled ids.")
 
     def _check(self, params: SamplingParams) -> None:
         self._check_range("logit_bias", list(params.logit_bias or ()))
@@ -171,6 +199,22 @@ def _integers(columns: dict[str, Any], name: str) -> list[int]:
         if not (type(value) is int or (type(value) is float and value.is_integer())):
             raise InputError(f"{name} should hold whole numbers, not {quote(value)}.")
     return list(map(int, values))
+
+
+def _without_padding(columns: dict[str, Any]) -> dict[str, Any]:
+    """What follows the mask's last 1 is not read, so it may be any value, such as -100."""
+    mask = _list(columns, "loss_mask", [])
+    if not mask or len(mask) != len(_list(columns, "token_ids")):
+        return columns
+    end = max((end for _, end in _runs(mask)), default=0)
+    lists = {name: _list(columns, name, []) for name in ("token_ids", "logprobs", "loss_mask")}
+    return columns | {name: each[:end] for name, each in lists.items() if len(each) == len(mask)}
+
+
+def _check_no_misnamed_logprobs(columns: dict[str, Any]) -> None:
+    for name in () if "logprobs" in columns else map(snake_case, columns):
+        if re.search("log_?p", name) and not _NOT_THE_SAMPLED_LOGPROBS.search(name):
+            raise InputError(f"The row has no logprobs, but {quote(name)}. Rename or drop that.")
 
 
 def _logprobs(columns: dict[str, Any]) -> list[float] | None:

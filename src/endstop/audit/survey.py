@@ -84,6 +84,8 @@ class Survey:
                 f"{self.bad_rows:,} of {counted(self.rows, 'row')} cannot be audited. "
                 f"The first is {self.first_problem}"
             )
+        if not self.rows:
+            raise InputError("There are no rows to audit.")
         if not self._reservoir:
             raise InputError(f"There is no sampled token in {counted(self.rows, 'row')}.")
         self._finish()

@@ -42,7 +42,9 @@ def audit(
     FILE has rows with prompt_token_ids, token_ids and logprobs, or is a job's output or a session
     export. Settings that a row records win over the flags. The exit status is 1 on a finding.
     """
-    if html and (html.is_dir() or not html.parent.is_dir() or html.resolve() == file.resolve()):
+    if html and not html.parent.is_dir():
+        raise InputError(f"Cannot write the page to {html}: there is no folder {html.parent}.")
+    if html and (html.is_dir() or html.resolve() == file.resolve()):
         raise InputError(f"Cannot write the page to {html}. Give --html a file of its own.")
     arguments = flags.llm_arguments(model, model_options)
     checkpoint = flags.load_checkpoint(arguments)
