@@ -100,7 +100,7 @@ class Sampler:
         """A copy whose weights have relative noise of `times` that of rounding to bfloat16."""
         model, generator = copy.deepcopy(model or self.model), torch.Generator().manual_seed(seed)
         values = torch.randn(1 << 16, generator=generator)
-        rounding = (values.bfloat16().float() / values - 1).std()  # 0.0017
+        rounding = (values.bfloat16().float() / values - 1)[values != 0].std()  # 0.0017
         for weight in model.parameters():
             noise = times * rounding * torch.randn(weight.shape, generator=generator)
             weight.copy_(weight.float() * (1 + noise))

@@ -125,7 +125,7 @@ def _dashed(name: str) -> str:
 def _parameter(name: str, flag: Flag) -> Parameter:
     spellings = [_dashed(name), *(_dashed(s) for s, of in OTHER_SPELLINGS.items() if of == name)]
     if flag.type is bool:
-        spellings = [f"{_dashed(name)}/{_dashed('no_' + name)}"]
+        spellings = [f"{each}/--no-{each.removeprefix('--')}" for each in spellings]
     if name == "n":
         spellings.append("-n")
     option = typer.Option(*spellings, help=flag.help, metavar=flag.metavar)
