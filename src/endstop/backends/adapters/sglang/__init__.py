@@ -204,7 +204,7 @@ class InProcess(InProcessConnection):
     async def run_here(self, leg: d.Leg) -> AsyncGenerator[Chunk, None]:
         request, reading = self.payload(leg), Reading(leg)
         try:
-            reply = await self.engine.async_generate(**request)
+            reply = await self._generate(request)
             if not leg.streamed:
                 wire.read(reply, reading, self._streaming, self.checkpoint)
                 yield reading.chunk
@@ -218,6 +218,14 @@ class InProcess(InProcessConnection):
                     self._abort(request, reading)  # while it still knows the request
         finally:
             self._abort(request, reading)
+
+    async def _generate(self, request: dict[str, Any]) -> Any:
+        if "return_sampling_mask" not in request:
+            return await self.engine.async_generate(**request)
+        # `async_generate` has no argument for that, so do what it does.
+        inputs = self._inputs().GenerateReqInput(**request)
+        replies = self.engine.tokenizer_manager.generate_request(inputs, None)
+        return replies if inputs.stream else await anext(replies)
 
     def _abort(self, request: dict[str, Any], reading: Reading) -> None:
         if not reading.finished:
