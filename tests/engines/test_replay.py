@@ -1,9 +1,13 @@
 """Kept sets and routed experts from real engines, on a tiny MoE model."""
 
+import pickle
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from endstop import LLM, Conversation, RefusedError, Request
+from testbed import launch
 from testbed.launch import GPU_RUNNER, OVERLAP, family_of, serve
 from tests.support import models
 from tests.support.replay import check_kept_sets, check_routed_experts, check_sequence
@@ -22,6 +26,13 @@ REQUESTS += [Request("<think>", thinking_budget=3)]
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return models.save_tiny(tmp_path_factory.mktemp("moe"), "qwen3_moe", **SHAPE)
+
+
+def check_top_five(plain, done):
+    rows = models.plain_logprobs(plain, done.prompt_token_ids + done.token_ids)
+    best = rows[len(done.prompt_token_ids) - 1 : -1].topk(5).indices.sort().values.tolist()
+    expected = [ids * counts for ids, counts in zip(best, done.loss_mask, strict=True)]
+    assert done.kept_sets.split() == expected
 
 
 @pytest.mark.parametrize(("engine", "flags"), [(GPU_RUNNER, []), ("sglang", [OVERLAP])])
@@ -66,12 +77,31 @@ def test_a_plain_sglangs_own(folder, tmp_path):
     assert "need a top_k" in str(refusal)
     assert score.logprobs == pytest.approx(done[0].logprobs, abs=1e-3)
     for each in done:
-        rows = models.plain_logprobs(plain, each.prompt_token_ids + each.token_ids)
-        best = rows[len(each.prompt_token_ids) - 1 : -1].topk(5).indices.sort().values.tolist()
-        expected = [ids * counts for ids, counts in zip(best, each.loss_mask, strict=True)]
-        assert each.kept_sets.split() == expected
+        check_top_five(plain, each)
     for each in done[:3]:
         check_routed_experts(plain, each)
+
+
+@pytest.mark.parametrize("plugin", ["0", "1"])
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_in_process(engine, plugin, folder, tmp_path):
+    settings = KEPT | {"top_k": 5, "return_routed_experts": engine == "sglang"}
+    options = launch.SGLANG_OPTIONS | {"enable_return_routed_experts": True}
+    if engine == "vllm":
+        masks = {"return_sampling_mask": True, "params": {"logprobs_mode": "processed"}}
+        options = launch.VLLM_OPTIONS | (masks if plugin == "0" else {})
+    job = str(folder), engine, options | {"max_model_len": launch.CONTEXT}, REQUESTS, settings
+    (file := tmp_path / "job").write_bytes(pickle.dumps(job))
+    command = [launch.python_of(engine), Path(__file__).with_name("in_process_replay.py"), file]
+    variables = launch.environment(engine, tmp_path) | {"ENDSTOP_PLUGIN": plugin}
+    log = tmp_path / "log"
+    with log.open("w") as output, launch.running(command, variables, output) as process:
+        assert process.wait(900) == 0, log.read_text()[-6000:]
+    plain = models.plain_model(folder)
+    for each in pickle.loads(file.read_bytes()):
+        check_top_five(plain, each)
+        if engine == "sglang":
+            check_routed_experts(plain, each)
 
 
 def test_no_token_gets_the_experts_of_weights_that_did_not_make_it(folder, tmp_path):

@@ -16,6 +16,8 @@ from endstop.contract.errors import EngineError, SettingError, as_engine_errors
 from endstop.contract.params import SETTING_SPELLINGS
 from endstop.contract.sample import Chunk
 
+_ALSO_ENGINE_ARGUMENTS = {"seed", "return_sampling_mask"}
+
 
 class InProcessConnection(Connection):
     """Wraps the `engine` option, or else starts an engine with the options that are not ours."""
@@ -28,7 +30,7 @@ class InProcessConnection(Connection):
         arguments = dict(opening.options)
         self.engine: Any = arguments.pop("engine", None)
         self.owns_engine = self.engine is None
-        ours = {*CommonOptions.model_fields, *SETTING_SPELLINGS} - {"seed"}
+        ours = {*CommonOptions.model_fields, *SETTING_SPELLINGS} - _ALSO_ENGINE_ARGUMENTS
         own = {k: arguments.pop(k) for k in list(arguments) if k in ours or not self.owns_engine}
         self.options = parse_options(CommonOptions, self.name, own)
         self._lent_loop = _LentLoop()
