@@ -130,13 +130,14 @@ def test_a_resumed_completion_equals_the_whole_or_is_refused(server, settings):
 
 @pytest.mark.filterwarnings("ignore::endstop.ApproximateWarning")
 def test_raw_logprobs_under_a_grammar_are_the_models_own_or_declared(server, probe_folder):
-    request = Request(script("abc"), regex="[x-z]{3}", greedy=True, logprobs=0)
+    request = Request(script("abc"), regex="[x-z]{3}", greedy=True, logprobs=0, max_tokens=4)
     [done] = server.llm.generate(request, return_exceptions=True)
     if isinstance(done, RefusedError):
         pytest.skip(str(done))
     with LLM(probe_folder) as embedded:
         [own] = embedded.score(done.prompt_token_ids, done.token_ids)
-    is_raw = done.logprobs == pytest.approx(own.logprobs, abs=1e-3)
+    # The end is left out: at -122, llama.cpp's float32 probability is 0.
+    is_raw = done.logprobs[:3] == pytest.approx(own.logprobs[:3], abs=1e-3)
     assert is_raw or "logprobs_mode" in done.approximate
 
 
