@@ -28,6 +28,15 @@ def test_sampled_ids_stay_and_inserted_ones_are_outside_the_loss(tiny):
         chat.extend(ended)
 
 
+@pytest.mark.parametrize("then", [None, 0, 1.5])
+def test_what_is_no_text_or_message_is_refused_and_changes_nothing(tiny, then):
+    chat = Conversation(tiny.checkpoint, [USER])
+    [done] = tiny.generate(chat.token_ids, max_tokens=1)
+    with pytest.raises(PromptError, match=f"text, a message or messages, not {then}"):
+        chat.extend(done, then)
+    assert chat.token_ids == done.prompt_token_ids
+
+
 def test_a_turn_without_logprobs_leaves_none_and_not_zeros(tiny):
     chat = Conversation(tiny.checkpoint, "q")
     for settings in ({}, {"logprobs": 0}):

@@ -1,6 +1,6 @@
 """`Conversation`: a multi-turn rollout as exact sequences of token ids."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy, deepcopy
 from dataclasses import dataclass, field
@@ -125,6 +125,8 @@ class Conversation:
                 "The completion was not generated from this conversation's token_ids. Use those."
             )
         is_one = as_mapping(then) is not None
+        if not (is_one or isinstance(then, Iterable)):
+            raise PromptError(f"Extend it with text, a message or messages, not {quote(then)}.")
         given: list[Any] = [] if isinstance(then, str) else [then] if is_one else [*then]
         if given and not self.messages:
             raise PromptError("This conversation did not begin with messages. Extend it with text.")
