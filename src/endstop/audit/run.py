@@ -4,8 +4,8 @@ import os
 from typing import Any
 
 from endstop.audit.claims import Claims
+from endstop.audit.reader import RowReader, Source, raw_rows
 from endstop.audit.report import AuditReport
-from endstop.audit.rollouts import RowReader, Source, raw_rows
 from endstop.audit.survey import Progress, Survey
 from endstop.checkpoint import Checkpoint
 from endstop.contract.errors import CheckpointError, EngineError, SettingError

@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
-from endstop.audit.rollouts import Rollout, RowReader
+from endstop.audit.reader import RowReader
+from endstop.audit.rollouts import Rollout
 from endstop.batch.row import RawRow
 from endstop.checkpoint import Checkpoint
 from endstop.contract.errors import EndstopError, InputError

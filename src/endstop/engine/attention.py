@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from endstop.contract.model_input import PAGE_TOKENS
 from endstop.engine.sequence import Span, Spans, Tokens
 from endstop.kernels import cpu_attention
-from endstop.sampling.transfer import to_device
+from endstop.sampling.transfer import index_tensor, to_device
 
 # Decoding sequences attend together, padded to the longest. This bounds the padded copy.
 _MAX_PADDED_TOKENS = 1 << 16
@@ -65,7 +65,7 @@ class PagedAttention:
             count = max(1, _MAX_PADDED_TOKENS // decoding[0][1].stop)
             self._groups.append(self._group(decoding[:count]))
             del decoding[:count]
-        self._new_slots = to_device(np.array(slots, np.int64), device)
+        self._new_slots = index_tensor(slots, device)
         if in_place:
             table = np.array(queries, np.int64).reshape(-1, 3), _page_table(spans), PAGE_TOKENS
             self._places = self._new_slots.numpy(), *table

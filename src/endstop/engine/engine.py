@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 
-import numpy as np
 import torch
 
 from endstop.checkpoint import Checkpoint
@@ -31,7 +30,7 @@ from endstop.sampling.devices import kernels_for
 from endstop.sampling.finish import Finisher, Run
 from endstop.sampling.logprobs import top_logprobs
 from endstop.sampling.row import Draw, Row
-from endstop.sampling.transfer import to_device
+from endstop.sampling.transfer import index_tensor
 
 
 @dataclass
@@ -256,7 +255,7 @@ def _logits_of(work: list[_Work], logits: torch.Tensor) -> torch.Tensor:
     numbers = [each.first_row + row for each in work for row in range(len(each.rows))]
     if len(numbers) == len(logits):
         return logits
-    return logits[to_device(np.array(numbers, np.int64), logits.device)]
+    return logits[index_tensor(numbers, logits.device)]
 
 
 def _score_prompt(work: _Work, logits: torch.Tensor) -> None:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import AttentionInterface
 
@@ -11,7 +10,7 @@ from endstop.contract.model_input import PAGE_TOKENS
 from endstop.engine.attention import PagedAttention, Scoring
 from endstop.engine.model import Model
 from endstop.engine.sequence import Spans
-from endstop.sampling.transfer import to_device
+from endstop.sampling.transfer import index_tensor
 
 ATTENTION_NAME = "endstop"
 # Tensors that models pass along to attention and that have no bearing on it.
@@ -75,15 +74,11 @@ class PackedRunner:
             positions += range(span.start, span.stop)
             wanted += range(len(token_ids) - span.logit_count, len(token_ids))
         device = self._device
-
-        def tensor(values: list[int]) -> torch.Tensor:
-            return to_device(np.array(values, np.int64), device)
-
         attention = PagedAttention(spans, device, self._in_place)
         output = self._model(
-            input_ids=tensor(token_ids)[None],
-            position_ids=tensor(positions)[None],
-            logits_to_keep=tensor(wanted),
+            input_ids=index_tensor(token_ids, device)[None],
+            position_ids=index_tensor(positions, device)[None],
+            logits_to_keep=index_tensor(wanted, device),
             use_cache=False,
             endstop_step=_Step(attention, self._layers, self._slot_count),
         )

@@ -9,14 +9,13 @@ from collections import defaultdict
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from endstop.contract.model_input import PAGE_TOKENS
 from endstop.contract.replay import UNKNOWN_EXPERT, Experts
 from endstop.engine.model import Model
 from endstop.engine.sequence import Spans, Tokens
-from endstop.sampling.transfer import to_device
+from endstop.sampling.transfer import index_tensor
 
 # transformers' experts take `(hidden_states, chosen experts, their weights)`.
 _CHOSEN_EXPERTS = ("top_k_index", "router_indices")
@@ -66,7 +65,7 @@ class RoutingLog:
         return self._table[self._on_device(sequence.slots(start, stop))].cpu().numpy()
 
     def _on_device(self, slots: list[int]) -> torch.Tensor:
-        return to_device(np.array(slots, np.int64), self._device)
+        return index_tensor(slots, self._device)
 
     def _see(self, layer: int, name: str, module: Any, arguments: Any, keywords: Any) -> None:
         chosen = keywords[name] if name in keywords else arguments[1]

@@ -15,7 +15,7 @@ from endstop.contract.layers import is_in_use, resolve
 from endstop.contract.params import Kind, SamplingParams
 from endstop.contract.sample import Sample
 from endstop.sampling.row import Row
-from endstop.sampling.transfer import to_device
+from endstop.sampling.transfer import index_tensor
 
 ReadIds = Callable[[int, int], Sequence[int]]  # the engine's prompt and output, start to stop
 _MAX_ORDER_CHARACTERS = 16 << 20
@@ -97,7 +97,7 @@ class PluginRequest:
         held_back = sample.ending_ids - sample.stop_set if may_stop else sample.ending_ids
 
         def without(token_ids: frozenset[int]) -> torch.Tensor:
-            places = to_device(np.fromiter(token_ids, np.int64), allowed.device)
+            places = index_tensor(token_ids, allowed.device)
             return allowed.index_fill(0, places, False)
 
         return torch.where(without(sample.ending_ids).any(), without(held_back), allowed)

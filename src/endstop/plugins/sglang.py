@@ -17,7 +17,7 @@ from endstop.backends.outside import plugin_wire as wire
 from endstop.plugins import check_features, check_version
 from endstop.plugins.request import PluginRequest, read_order
 from endstop.plugins.step import Place, Step, pad_columns, sample_step, warm_up
-from endstop.sampling.transfer import to_device
+from endstop.sampling.transfer import index_tensor, to_device
 
 _log = logging.getLogger("endstop")
 _TESTED = (1, 0)
@@ -138,9 +138,7 @@ def _read_ids(batch: Any, number: int, req: Any, start: int, stop: int) -> list[
 
 def _replace_masks(masks: Any, rows_with_masks: torch.Tensor, step: Step) -> None:
     device = step.records.device
-    places = torch.searchsorted(
-        rows_with_masks, to_device(np.array(step.numbers, np.int64), device)
-    )
+    places = torch.searchsorted(rows_with_masks, index_tensor(step.numbers, device))
     width = max(masks.token_ids.shape[1], step.records.shape[1])
     masks.token_ids = pad_columns(masks.token_ids, width)
     masks.token_ids[places] = pad_columns(step.records, width)

@@ -15,7 +15,7 @@ from endstop.plugins.request import PluginRequest, ReadIds
 from endstop.sampling.batch import Draws, sample_batch
 from endstop.sampling.devices import kernels_for
 from endstop.sampling.row import Row
-from endstop.sampling.transfer import to_device
+from endstop.sampling.transfer import index_tensor, to_device
 
 _log = logging.getLogger("endstop")
 
@@ -39,7 +39,7 @@ class Step:
 
     def replace_tokens(self, token_ids: torch.Tensor) -> None:
         """token_ids: [batch]. A failed row keeps the engine's token, which its grammar allows."""
-        numbers = to_device(np.array(self.numbers, np.int64), token_ids.device)
+        numbers = index_tensor(self.numbers, token_ids.device)
         ours = self.records[:, wire.TOKEN].to(token_ids.dtype)
         token_ids[numbers] = ours.where(ours >= 0, token_ids[numbers])
 
@@ -53,7 +53,7 @@ def sample_step(logits: torch.Tensor, masked: torch.Tensor | None, places: Seque
         if due:
             records, lengths = _records(_draw(logits, masked, [places[n] for n in due]))
             step.records = pad_columns(step.records, records.shape[1])
-            step.records[to_device(np.array(due, np.int64), logits.device)] = records
+            step.records[index_tensor(due, logits.device)] = records
             for number, length in zip(due, lengths, strict=True):
                 step.lengths[number] = length
     except Exception:  # such as running out of memory; other clients' requests go on
@@ -86,7 +86,7 @@ def _draw(logits: torch.Tensor, masked: torch.Tensor | None, places: list[Place]
         if request
     ]
     if len(places) < len(logits):
-        logits = logits[to_device(np.array([p.number for p in places], np.int64), logits.device)]
+        logits = logits[index_tensor([p.number for p in places], logits.device)]
     return sample_batch(logits, rows, kernels_for(logits.device).sample)
 
 

@@ -143,7 +143,6 @@ def _by_version(version: tuple[int, ...], flags: dict[str, Any]) -> d.Dialect:
     if version < (0, 5, 18):
         dialect = dialect.changed({"cache_salt": NO_SALT})
     if version < (0, 5, 12) or flags.get("grammar_backend") not in (None, "xgrammar"):
-        dialect = dialect.changed(
-            untested=dialect.untested | {"grammar"}
-        )  # it may lack `Token(...)`
+        # Its grammars may lack `Token(...)`.
+        dialect = dialect.changed(untested=dialect.untested | {"grammar"})
     return dialect

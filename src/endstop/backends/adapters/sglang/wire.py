@@ -15,6 +15,7 @@ from endstop.backends.outside.replay import add_routed_experts
 from endstop.backends.outside.server_connection import Reading
 from endstop.checkpoint import Checkpoint
 from endstop.contract.errors import EngineError, EngineUnavailableError
+from endstop.contract.params import SamplingParams
 from endstop.contract.replay import UNKNOWN_EXPERT
 from endstop.contract.support import Support
 
@@ -39,13 +40,6 @@ def request(dialect: d.Dialect, leg: d.Leg, streaming: Streaming) -> dict[str, A
         fields["logit_bias"] = {str(token): bias for token, bias in fields["logit_bias"].items()}
     if leg.order:
         fields["custom_params"] = {ORDER_KEY: leg.order}
-    replay: dict[str, Any] = {"return_sampling_mask": True} if params.return_kept_sets else {}
-    replay |= {"return_routed_experts": True} if params.return_routed_experts else {}
-    if (
-        params.routed_experts_start
-        and dialect.settings["routed_experts_start"].support is Support.NATIVE
-    ):
-        replay["routed_experts_start_len"] = params.routed_experts_start
     scores_prompt = params.prompt_logprobs is not None
     needs_their_ids = leg.streamed and streaming.may_skip_ids
     return {
@@ -57,8 +51,17 @@ def request(dialect: d.Dialect, leg: d.Leg, streaming: Streaming) -> dict[str, A
         "return_logprob": scores_prompt or params.logprobs is not None or needs_their_ids,
         "logprob_start_len": 0 if scores_prompt else -1,
         "top_logprobs_num": params.logprobs or params.prompt_logprobs or 0,
-        **replay,
+        **_replay_fields(dialect, params),
     }
+
+
+def _replay_fields(dialect: d.Dialect, params: SamplingParams) -> dict[str, Any]:
+    fields: dict[str, Any] = {"return_sampling_mask": True} if params.return_kept_sets else {}
+    fields |= {"return_routed_experts": True} if params.return_routed_experts else {}
+    can_skip_rows = dialect.settings["routed_experts_start"].support is Support.NATIVE
+    if params.routed_experts_start and can_skip_rows:
+        fields["routed_experts_start_len"] = params.routed_experts_start
+    return fields
 
 
 def read(event: dict[str, Any], reading: Reading, streaming: Streaming, model: Checkpoint) -> None:
@@ -94,16 +97,17 @@ def read(event: dict[str, Any], reading: Reading, streaming: Streaming, model: C
         extras = ("weight_versions", "routed_experts")
         chunk.extra |= {name: meta[name] for name in extras if meta.get(name)}
         if reading.leg.params.return_routed_experts and "routed_experts" in chunk.extra:
-            experts = np.frombuffer(base64.b64decode(chunk.extra.pop("routed_experts")), np.int32)
-            add_routed_experts(chunk, reading.leg, experts.reshape(-1, *model.routing_shape))
-            if (rows_by_token := chunk.routed_experts) and meta.get("num_retractions"):
-                # If that was for an update, the earlier tokens' rows are the new weights'.
-                stale = max(
-                    (each["start"] for each in meta.get("weight_versions") or ()), default=0
-                )
-                rows_by_token[:stale] = [
-                    np.full_like(r, UNKNOWN_EXPERT) for r in rows_by_token[:stale]
-                ]
+            _read_routed_experts(meta, reading, model)
+
+
+def _read_routed_experts(meta: dict[str, Any], reading: Reading, model: Checkpoint) -> None:
+    chunk = reading.chunk
+    experts = np.frombuffer(base64.b64decode(chunk.extra.pop("routed_experts")), np.int32)
+    add_routed_experts(chunk, reading.leg, experts.reshape(-1, *model.routing_shape))
+    if (rows := chunk.routed_experts) and meta.get("num_retractions"):
+        # If that was for an update, the earlier tokens' rows are the new weights'.
+        stale = max((each["start"] for each in meta.get("weight_versions") or ()), default=0)
+        rows[:stale] = [np.full_like(row, UNKNOWN_EXPERT) for row in rows[:stale]]
 
 
 def _new_masks(meta: dict[str, Any], reading: Reading, streaming: Streaming) -> list[Any]:
