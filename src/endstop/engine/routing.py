@@ -58,14 +58,11 @@ class RoutingLog:
         for layer, chosen in by_layer.items():
             rows[:, layer, : chosen.shape[1]] = chosen
         slots = [slot for span in spans for slot in span.sequence.slots(span.start, span.stop)]
-        self._table[self._on_device(slots)] = rows
+        self._table[index_tensor(slots, self._device)] = rows
 
     def read(self, sequence: Tokens, start: int, stop: int) -> Experts:
         """[positions, layers, top_k]"""
-        return self._table[self._on_device(sequence.slots(start, stop))].cpu().numpy()
-
-    def _on_device(self, slots: list[int]) -> torch.Tensor:
-        return index_tensor(slots, self._device)
+        return self._table[index_tensor(sequence.slots(start, stop), self._device)].cpu().numpy()
 
     def _see(self, layer: int, name: str, module: Any, arguments: Any, keywords: Any) -> None:
         chosen = keywords[name] if name in keywords else arguments[1]

@@ -12,7 +12,7 @@ from endstop.contract.sample import Sample
 from endstop.contract.stop_automaton import stop_automaton
 from endstop.contract.vocabulary import Vocabulary
 from endstop.kernels import layout as at
-from endstop.sampling.transfer import to_device
+from endstop.sampling.transfer import index_tensor, to_device
 
 # (token ids, drafts, runs, tables, byte starts, token bytes, judgements): see kernels/layout.py.
 FinishKernel = Callable[..., None]
@@ -59,7 +59,7 @@ class Finisher:
             drafted += [*run.draft, -1]
         judgements = token_ids.new_empty(len(runs), at.JUDGEMENT_WIDTH, dtype=torch.int32)
         if runs:
-            drafts = to_device(np.array(drafted, np.int64), self._device)
+            drafts = index_tensor(drafted, self._device)
             rows = to_device(np.array(table, np.int32), self._device)
             vocabulary = self._byte_starts, self._token_bytes
             self._kernel(token_ids, drafts, rows, self._tables, *vocabulary, judgements)
