@@ -4,34 +4,29 @@ import asyncio
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self, overload
 
 from endstop import forking
+from endstop.admission import Admission
 from endstop.backends.adapters import OUTSIDE_ENGINES
 from endstop.backends.completion_builder import CompletionBuilder
 from endstop.backends.continuation import LeasingBackend
 from endstop.backends.driver import Driver
 from endstop.backends.expected import FIRST_VERSION
-from endstop.backends.protocol import Backend, Forcible, Opening, Weights, operable, updatable
+from endstop.backends.protocol import Backend, Opening, Weights, operable, updatable
 from endstop.backends.registry import open_backend
 from endstop.call import AsyncStream, Builders, Call, Result
 from endstop.chat.recognition import FamilyLike
-from endstop.chat.reply import ChatReplyReader
 from endstop.checkpoint import Checkpoint
 from endstop.config import load_config
 from endstop.contract.completion import Completion
 from endstop.contract.errors import EndstopError, EngineError, GenerationError, SettingError
 from endstop.contract.names import quote
-from endstop.contract.params import ParamsLike, SamplingParams, as_params
-from endstop.contract.request import Prompts, Request, as_requests
-from endstop.contract.sample import Sample
-from endstop.contract.seeds import row_seed
-from endstop.off_loop import LARGE, off_loop, size_of
-from endstop.prepare import PreparedRequest, Preparer, prepare
-from endstop.score import Completions, Continuations, Score, Scoring, naming_continuation, to_score
+from endstop.contract.params import ParamsLike, as_params
+from endstop.contract.request import Prompts, as_requests
+from endstop.score import Completions, Continuations, Score, naming_continuation
 
 ModelLike = str | os.PathLike[str] | Checkpoint
 WeightsLike = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
@@ -75,10 +70,9 @@ class AsyncLLM:
         elif chat_format is not None:
             raise SettingError("With a Checkpoint, give chat_format to Checkpoint.load.")
         self.checkpoint = model
-        self._layers = [model.sampling_defaults] if checkpoint_defaults else []
-        self._layers.append(self.params)
+        self._admission = Admission(model, self.params, checkpoint_defaults)
         self._strict, self._closed, self._is_inherited = strict, False, False
-        self._arrivals = self._updates = 0
+        self._updates = 0
         self.last_version: str | None = None  # of the last update that it made or was told of
         self._open: Callable[[], Backend]  # called again in a forked child
         if isinstance(backend, str):
@@ -158,17 +152,19 @@ class AsyncLLM:
         """
         requests, call_params = as_requests(prompts), as_params(params, **settings)
         call = self._new_call(streamed=False)
-        results = await self._run(call, self._admit(requests, call_params))
+        results = await self._run(call, self._admission.admit(self.backend, requests, call_params))
         if return_exceptions or all(isinstance(result, Completion) for result in results):
             return results
-        owners = (i for i, each in enumerate(requests) for _ in range(self._n(call_params, each)))
+        counts = (self._admission.sample_count(call_params, each) for each in requests)
+        owners = (i for i, count in enumerate(counts) for _ in range(count))
         failures = zip(owners, results, strict=True)
         raise GenerationError({i: e for i, e in failures if isinstance(e, EndstopError)}, results)
 
     def stream(self, prompts: Prompts, params: ParamsLike = None, **settings: Any) -> AsyncStream:
         """The deltas of every sample, as they come."""
-        builders = self._admit(as_requests(prompts), as_params(params, **settings))
+        requests, call_params = as_requests(prompts), as_params(params, **settings)
         call = self._new_call(streamed=True)
+        builders = self._admission.admit(self.backend, requests, call_params)
         return AsyncStream(call, partial(self._run, call, builders))
 
     async def score(
@@ -184,21 +180,8 @@ class AsyncLLM:
         alone, whose own settings then take the place of this LLM's.
         """
         await self.start()
-        call_params, backend = as_params(params, **settings), self.backend
-        modes = backend.forced_modes if isinstance(backend, Forcible) else ()
-
-        def plan(request: Request, continuation: Any, own: SamplingParams | None) -> Scoring:
-            layers = self._layers if own is None else [own]
-            model = self.checkpoint, backend.context_length
-            sample = prepare(*model, request, *layers, call_params).sample
-            return Scoring.of(*model, sample, continuation, modes)
-
-        plans = []
-        for number, each in enumerate(to_score(prompts, continuations, call_params)):
-            with naming_continuation(number):
-                plans.append(
-                    await off_loop(partial(plan, *each), _size(each[0]) + size_of(each[1]))
-                )
+        call_params = as_params(params, **settings)
+        plans = await self._admission.scorings(self.backend, prompts, continuations, call_params)
 
         async def builders() -> Builders:
             for each in plans:
@@ -224,7 +207,8 @@ class AsyncLLM:
                 f"{completion.finish_reason!r}."
             )
         call = self._new_call(streamed=False)
-        [result] = await self._run(call, partial(self._restored, completion, params))
+        builders = partial(self._admission.restored, self.backend, completion, params)
+        [result] = await self._run(call, builders)
         if isinstance(result, EndstopError):
             raise result
         return result
@@ -324,86 +308,6 @@ class AsyncLLM:
             return await running
         finally:
             del self._calls[call]
-
-    def _admit(
-        self, requests: list[Request], call_params: SamplingParams
-    ) -> Callable[[], Builders]:
-        """Number the requests now. They are prepared once the backend's context length is known."""
-        first_arrival = self._arrivals
-        self._arrivals += len(requests)
-
-        @cache
-        def shared() -> Preparer:
-            context_length = self.backend.context_length
-            return Preparer(self.checkpoint, context_length, *self._layers, call_params)
-
-        def samples(row: int, request: Request) -> list[Sample]:
-            seed = request.params.seed
-            if seed is None and call_params.seed is not None:
-                seed = row_seed(call_params.seed, row)
-            elif seed is None and self.params.seed is not None:
-                seed = row_seed(self.params.seed, first_arrival + row)
-            if isinstance(request, PreparedRequest):
-                prepared = request
-            elif request.params.model_fields_set:
-                prepared = self._prepare(request, call_params)
-            else:
-                prepared = shared().prepare(request)
-            return prepared.samples(row, seed, self.backend.replays_seeds)
-
-        async def builders() -> Builders:
-            common = size_of(self.params.given(), call_params.given())
-            for row, request in enumerate(requests):
-                try:
-                    own = await off_loop(partial(samples, row, request), common + _size(request))
-                except EndstopError as error:
-                    yield [error] * self._n(call_params, request)
-                else:
-                    yield (CompletionBuilder(self.checkpoint, sample) for sample in own)
-
-        return builders
-
-    def _prepare(self, request: Request, call_params: SamplingParams) -> PreparedRequest:
-        context_length = self.backend.context_length
-        return prepare(self.checkpoint, context_length, request, *self._layers, call_params)
-
-    async def _restored(self, completion: Completion, params: ParamsLike) -> Builders:
-        settings = params if completion.params is None else completion.params.given()
-        size = size_of(completion.prompt_token_ids, completion.token_ids, settings)
-        yield [await off_loop(partial(self._restore, completion, params), size)]
-
-    def _restore(self, completion: Completion, params: ParamsLike) -> CompletionBuilder:
-        prompt = completion.prompt_token_ids
-        if params is not None:
-            prepared = self._prepare(Request(prompt, n=1, seed=completion.seed), as_params(params))
-        elif completion.params is not None:  # resolved already, so no other layer applies
-            request = Request(prompt, completion.params)
-            prepared = prepare(self.checkpoint, self.backend.context_length, request)
-        else:
-            raise SettingError("This completion does not hold its settings. Give them as params.")
-        row, seed = completion.request_index, prepared.resolved.seed
-        sample, *_ = prepared.samples(row, seed, self.backend.replays_seeds)
-        assert isinstance(sample.reply, ChatReplyReader)
-        rebuilt = replace(sample.reply, **getattr(completion, "reading", {}))
-        reply = getattr(completion, "reply_reader", rebuilt)  # which knows the tools
-        sample = replace(sample, index=completion.index, reply=reply)
-        builder = CompletionBuilder(self.checkpoint, sample)
-        builder.restore(completion)
-        return builder
-
-    def _n(self, call_params: SamplingParams, request: Request) -> int:
-        own = request.resolved if isinstance(request, PreparedRequest) else request.params
-        by_precedence = (own, call_params, self.params)
-        return next((layer.n for layer in by_precedence if "n" in layer.model_fields_set), 1)
-
-
-def _size(request: Request) -> int:
-    """Of the work of preparing it."""
-    if isinstance(request, PreparedRequest):
-        return 0
-    if request.tools:  # even a small schema can take long to become a grammar
-        return LARGE
-    return size_of(request.prompt, request.chat_template_kwargs, request.params.given())
 
 
 def _as_weights(weights: WeightsLike) -> Weights:
