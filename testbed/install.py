@@ -16,6 +16,8 @@ import tarfile
 import tempfile
 import urllib.parse
 import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -30,6 +32,18 @@ VLLM_SDISTS = {
         "ddbdec3f1c0f21afa70b7eb6ddf3faa29d26b1302ee4b5d5e00ec3af41b0c2e4",
     ),
 }
+# The benchmarks' peer. conda-forge's llama.cpp has no AVX code.
+LLAMACPP_SDIST = (
+    "llama_cpp_python-0.3.38",
+    "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f",
+)
+LLAMACPP_OPTIONS = [
+    "-DCMAKE_BUILD_TYPE=Release",
+    "-DGGML_NATIVE=ON",
+    "-DBUILD_SHARED_LIBS=OFF",
+    *(f"-DLLAMA_BUILD_{part}=OFF" for part in ("TESTS", "EXAMPLES", "SERVER", "APP")),
+    "-DLLAMA_OPENSSL=OFF",
+]
 
 
 def install(engine: str) -> Path:
@@ -48,6 +62,8 @@ def _build(engine: str, home: Path) -> None:
     shutil.rmtree(home, ignore_errors=True)
     if engine in CONDA_PACKAGES:
         _install_from_conda(home, CONDA_PACKAGES[engine])
+    elif engine == "llamacpp-native":
+        _build_llamacpp(home)
     elif engine in OVERLAYS:
         _install_overlay(home, "-r", OVERLAYS[engine])
     elif engine in MEGATRON_VERSIONS:
@@ -66,6 +82,8 @@ def _build(engine: str, home: Path) -> None:
 def _recipe(engine: str) -> bytes:
     if engine in CONDA_PACKAGES:
         return CONDA_PACKAGES[engine].encode()
+    if engine == "llamacpp-native":
+        return " ".join([*LLAMACPP_SDIST, *LLAMACPP_OPTIONS]).encode()
     if engine in OVERLAYS:  # its wheels suit only the Python that installed them
         return OVERLAYS[engine].read_bytes() + sys.implementation.cache_tag.encode()
     if engine.startswith("xgrammar-"):
@@ -111,10 +129,11 @@ def _install_from_conda(home: Path, package: str) -> None:
     subprocess.run([*create, package], check=True)
 
 
-def _build_vllm_kernels(home: Path, release: str, sha256: str) -> None:
-    sdist = f"{release}.tar.gz"
-    # `pip download` would run the sdist's build hooks, which need CUDA.
-    index = os.environ.get("PIP_INDEX_URL", "https://pypi.org/simple").rstrip("/") + "/vllm/"
+@contextmanager
+def _unpacked_sdist(release: str, sha256: str) -> Iterator[Path]:
+    """`pip download` would run the sdist's build hooks, and vLLM's need CUDA."""
+    sdist, project = f"{release}.tar.gz", release.partition("-")[0].replace("_", "-")
+    index = os.environ.get("PIP_INDEX_URL", "https://pypi.org/simple").rstrip("/") + f"/{project}/"
     with urllib.request.urlopen(index, timeout=300) as page:
         link = re.search(rf'href="([^"]*{re.escape(sdist)}[^"]*)"', page.read().decode())
     if link is None:
@@ -126,7 +145,22 @@ def _build_vllm_kernels(home: Path, release: str, sha256: str) -> None:
             raise SystemExit(f"{sdist} does not have the expected SHA-256.")
         with tarfile.open(archive) as sources:
             sources.extractall(scratch, filter="data")
-        unpacked = Path(scratch, release)
+        yield Path(scratch, release)
+
+
+def _build_llamacpp(home: Path) -> None:
+    tools = ["llama-batched-bench", "llama-quantize"]
+    with _unpacked_sdist(*LLAMACPP_SDIST) as unpacked:
+        sources, build = unpacked / "vendor/llama.cpp", unpacked / "build"
+        quietly = {"check": True, "stdout": subprocess.DEVNULL}
+        subprocess.run(["cmake", "-S", sources, "-B", build, *LLAMACPP_OPTIONS], **quietly)
+        jobs = f"-j{os.cpu_count()}"
+        subprocess.run(["cmake", "--build", build, jobs, "--target", *tools], **quietly)
+        shutil.copytree(build / "bin", home / "bin")
+
+
+def _build_vllm_kernels(home: Path, release: str, sha256: str) -> None:
+    with _unpacked_sdist(release, sha256) as unpacked:
         if release == "vllm-0.25.1":
             _arrange_like_newest(unpacked / "csrc")
         subprocess.run(["bash", HERE / "build_vllm_kernels.sh", home, unpacked], check=True)

@@ -1,5 +1,4 @@
 import copy
-import random
 
 import pytest
 import torch
@@ -8,8 +7,6 @@ from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.mamba2.modeling_mamba2 import Mamba2RMSNormGated
 
-from endstop.engine.attention import PagedAttention, Scoring
-from endstop.engine.sequence import Span, Tokens
 from endstop.kernels.cpu_linear import PackedLinear
 from endstop.kernels.cpu_norm import fuse_norms
 
@@ -24,30 +21,6 @@ def test_the_packed_product_equals_torchs(stored, inputs, outputs):
     for rows in [*range(15), 97, 200]:
         torch.testing.assert_close(packed(x[:, :rows]), linear(x[:, :rows]))
         assert torch.equal(packed(x[:, :rows]), packed(x)[:, :rows])
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_attention_in_place_equals_gathered_attention(seed):
-    rng, spans = random.Random(seed), []
-    torch.manual_seed(seed)
-    pages = rng.sample(range(20), 20)
-    for number in range(4):
-        sequence, start = Tokens([]), rng.randrange(60)
-        sequence.pages = pages[5 * number : 5 * number + 5]
-        spans.append(Span(sequence, start, start + rng.choice([1, 1, 3, 20]), start))
-    tokens, dim = sum(span.stop - span.start for span in spans), rng.choice([5, 64])
-    inputs = [torch.randn(1, heads, tokens, size) for heads, size in [(6, dim), (2, dim), (2, 7)]]
-    caches = [torch.randn(2, 320, dim), torch.randn(2, 320, 7)]
-    scoring = Scoring(
-        0.4, rng.choice([None, 9]), rng.choice([None, 2.0]), rng.choice([None, torch.randn(6)])
-    )
-    fast, plain = (
-        PagedAttention(spans, torch.device("cpu"), in_place)(
-            *inputs, *map(torch.clone, caches), scoring
-        )
-        for in_place in (True, False)
-    )
-    torch.testing.assert_close(fast, plain, atol=1e-5, rtol=1e-4)
 
 
 def gated_norm(width):

@@ -1,7 +1,9 @@
 """Attention over paged keys and values, for many sequences packed into one row of tokens."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -10,13 +12,10 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from endstop.contract.model_input import PAGE_TOKENS
 from endstop.engine.sequence import Span, Spans, Tokens
-from endstop.kernels import cpu_attention
 from endstop.sampling.transfer import index_tensor, to_device
 
 # Decoding sequences attend together, padded to the longest. This bounds the padded copy.
 _MAX_PADDED_TOKENS = 1 << 16
-_LONGEST_IN_PLACE = 32  # past this, matrix products beat one query at a time
-_NO_SINKS = np.empty(0, np.float32)
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,46 +28,12 @@ class Scoring:
     sinks: torch.Tensor | None = None  # [heads]: attention sinks, logits with no value vector
 
 
-@dataclass(slots=True)
-class _Group:
-    """Spans of equal length that attend in one call."""
-
-    rows: torch.Tensor  # [spans, queries]: each query's place in the packed batch
-    slots: torch.Tensor  # [spans, keys]: each key's place in the cache
-    ages: torch.Tensor  # [spans, 1, queries, keys]: query position less key position
-
-
-class PagedAttention:
+class Attention(Protocol):
     """One step's attention. Every layer of the step uses the same instance.
 
-    With `in_place`, short spans go to a kernel that reads the pages where they lie. The rest are
-    gathered for torch's attention.
+    A call stores all its keys and values before it attends, since spans may share new pages.
+    How a page is laid out inside the cache is each implementation's own affair.
     """
-
-    def __init__(self, spans: Spans, device: torch.device, in_place: bool) -> None:
-        self._device, self._in_place = device, in_place
-        self._groups: list[_Group] = []
-        decoding: list[tuple[int, Span[Tokens]]] = []
-        slots: list[int] = []
-        queries: list[tuple[int, int, int]] = []
-        for number, span in enumerate(spans):
-            positions = range(span.start, span.stop)
-            if in_place and len(positions) <= _LONGEST_IN_PLACE:
-                queries += [(token, at, number) for token, at in enumerate(positions, len(slots))]
-            elif len(positions) == 1:
-                decoding.append((len(slots), span))
-            else:
-                self._groups.append(self._group([(len(slots), span)]))
-            slots += span.sequence.slots(span.start, span.stop)
-        decoding.sort(key=lambda each: -each[1].stop)
-        while decoding:
-            count = max(1, _MAX_PADDED_TOKENS // decoding[0][1].stop)
-            self._groups.append(self._group(decoding[:count]))
-            del decoding[:count]
-        self._new_slots = index_tensor(slots, device)
-        if in_place:
-            table = np.array(queries, np.int64).reshape(-1, 3), _page_table(spans), PAGE_TOKENS
-            self._places = self._new_slots.numpy(), *table
 
     def __call__(
         self,
@@ -78,20 +43,54 @@ class PagedAttention:
         key_cache: torch.Tensor,  # [kv_heads, slots, dim]
         value_cache: torch.Tensor,  # [kv_heads, slots, value_dim]
         scoring: Scoring,
-    ) -> torch.Tensor:  # [1, tokens, heads, value_dim]
+    ) -> torch.Tensor: ...  # [1, tokens, heads, value_dim]
+
+
+AttentionKind = Callable[[Spans, torch.device], Attention]
+
+
+@dataclass(slots=True)
+class _Group:
+    """Spans of equal length that attend in one call."""
+
+    rows: torch.Tensor  # [spans, queries]: each query's place in the packed batch
+    slots: torch.Tensor  # [spans, keys]: each key's place in the cache
+    ages: torch.Tensor  # [spans, 1, queries, keys]: query position less key position
+
+
+class GatheredAttention:
+    """The reference, for any device and dtype. It copies each sequence's pages for torch."""
+
+    def __init__(self, spans: Spans, device: torch.device) -> None:
+        self._device = device
+        self._groups: list[_Group] = []
+        decoding: list[tuple[int, Span[Tokens]]] = []
+        offset = 0
+        for span in spans:
+            if span.stop - span.start == 1:
+                decoding.append((offset, span))
+            else:
+                self._groups.append(self._group([(offset, span)]))
+            offset += span.stop - span.start
+        decoding.sort(key=lambda each: -each[1].stop)
+        while decoding:
+            count = max(1, _MAX_PADDED_TOKENS // decoding[0][1].stop)
+            self._groups.append(self._group(decoding[:count]))
+            del decoding[:count]
+        self._new_slots = index_tensor(new_slots(spans), device)
+
+    def __call__(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        key_cache: torch.Tensor,
+        value_cache: torch.Tensor,
+        scoring: Scoring,
+    ) -> torch.Tensor:
         output = query.new_empty(1, query.shape[2], query.shape[1], value.shape[3])
-        if self._in_place:
-            cpu_attention.attend(
-                *(np.ascontiguousarray(x.numpy()[0].swapaxes(0, 1)) for x in (query, key, value)),
-                *(key_cache.numpy(), value_cache.numpy(), *self._places),
-                *(float(scoring.scale), scoring.window or 0, float(scoring.softcap or 0)),
-                _NO_SINKS if scoring.sinks is None else scoring.sinks.numpy(),
-                output.numpy()[0],
-                torch.get_num_threads(),
-            )
-        else:
-            key_cache[:, self._new_slots] = key[0]
-            value_cache[:, self._new_slots] = value[0]
+        key_cache[:, self._new_slots] = key[0]
+        value_cache[:, self._new_slots] = value[0]
         for group in self._groups:
             visible = group.ages >= 0
             if scoring.window:
@@ -113,7 +112,7 @@ class PagedAttention:
         keys = torch.arange(max(span.stop for span in spans), device=self._device)
         # Padding repeats a sequence's own last key: unwritten memory may hold NaN.
         own = torch.minimum(keys, starts + queries[-1])
-        pages = to_device(_page_table(spans), self._device).gather(1, own // PAGE_TOKENS)
+        pages = to_device(page_table(spans), self._device).gather(1, own // PAGE_TOKENS)
         return _Group(
             rows=offsets + queries,
             slots=pages * PAGE_TOKENS + own % PAGE_TOKENS,
@@ -121,7 +120,13 @@ class PagedAttention:
         )
 
 
-def _page_table(spans: Spans) -> NDArray[np.int64]:
+def new_slots(spans: Spans) -> list[int]:
+    """Where each of the step's tokens goes in the cache."""
+    return [slot for span in spans for slot in span.sequence.slots(span.start, span.stop)]
+
+
+def page_table(spans: Spans) -> NDArray[np.int64]:
+    """[spans, pages], padded with page 0."""
     table = np.zeros((len(spans), max(len(span.sequence.pages) for span in spans)), np.int64)
     for row, span in zip(table, spans, strict=True):
         row[: len(span.sequence.pages)] = span.sequence.pages

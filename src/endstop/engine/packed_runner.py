@@ -7,7 +7,7 @@ import torch
 from transformers import AttentionInterface
 
 from endstop.contract.model_input import PAGE_TOKENS
-from endstop.engine.attention import PagedAttention, Scoring
+from endstop.engine.attention import Attention, AttentionKind, Scoring
 from endstop.engine.model import Model
 from endstop.engine.sequence import Spans
 from endstop.sampling.transfer import index_tensor
@@ -30,7 +30,7 @@ class _Layer:
 
 @dataclass
 class _Step:
-    attention: PagedAttention
+    attention: Attention
     layers: list[_Layer]
     slot_count: int
     calls: int = field(default=0, init=False)
@@ -42,9 +42,8 @@ class PackedRunner:
     name = "packed"
     splits_prompts = True
 
-    def __init__(self, model: Model) -> None:
-        self._model, self._device = model, model.device
-        self._in_place = model.device.type == "cpu" and model.dtype == torch.float32
+    def __init__(self, model: Model, attention: AttentionKind) -> None:
+        self._model, self._device, self.attention = model, model.device, attention
         # In the order of the attention calls. A layer's tensors are made at its first call.
         self._layers: list[_Layer] = []
         self._slot_count = 0
@@ -74,7 +73,7 @@ class PackedRunner:
             positions += range(span.start, span.stop)
             wanted += range(len(token_ids) - span.logit_count, len(token_ids))
         device = self._device
-        attention = PagedAttention(spans, device, self._in_place)
+        attention = self.attention(spans, device)
         output = self._model(
             input_ids=index_tensor(token_ids, device)[None],
             position_ids=index_tensor(positions, device)[None],

@@ -13,6 +13,7 @@ import torch
 
 from endstop.contract.model_input import PAGE_TOKENS
 from endstop.contract.replay import UNKNOWN_EXPERT, Experts
+from endstop.engine.attention import new_slots
 from endstop.engine.model import Model
 from endstop.engine.sequence import Spans, Tokens
 from endstop.sampling.transfer import index_tensor
@@ -57,8 +58,7 @@ class RoutingLog:
         rows = self._table.new_full((sum(lengths), *self._table.shape[1:]), UNKNOWN_EXPERT)
         for layer, chosen in by_layer.items():
             rows[:, layer, : chosen.shape[1]] = chosen
-        slots = [slot for span in spans for slot in span.sequence.slots(span.start, span.stop)]
-        self._table[index_tensor(slots, self._device)] = rows
+        self._table[index_tensor(new_slots(spans), self._device)] = rows
 
     def read(self, sequence: Tokens, start: int, stop: int) -> Experts:
         """[positions, layers, top_k]"""

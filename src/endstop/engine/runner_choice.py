@@ -5,11 +5,14 @@ silently wrong. So the config is read, the attention calls are counted, and the 
 """
 
 import logging
+import warnings
 from typing import Any, get_args
 
 import torch
 
 from endstop.contract.errors import CheckpointError, RefusedError
+from endstop.engine.attention import GatheredAttention
+from endstop.engine.cuda_attention import gpu_attention
 from endstop.engine.model import Model
 from endstop.engine.native_runner import CacheUse, NativeRunner
 from endstop.engine.packed_runner import ATTENTION_NAME, NotPackableError, PackedRunner
@@ -47,7 +50,7 @@ def _packed_runner(model: Model, trial: "_Trial") -> PackedRunner:
     if not model._can_set_attn_implementation():
         raise NotPackableError("its attention cannot be replaced")
     model.set_attn_implementation(ATTENTION_NAME)
-    runner = PackedRunner(model)
+    runner = PackedRunner(model, GatheredAttention)
     matches = trial.passes(runner)
     if runner.windows != windows:
         raise NotPackableError("its attention calls do not match the layers in its config")
@@ -58,7 +61,25 @@ def _packed_runner(model: Model, trial: "_Trial") -> PackedRunner:
         fuse_norms(model)
         if not trial.passes(runner):
             raise NotPackableError("its logits differ with packed weights")
+    else:
+        _use_gpu_attention(runner, model, trial)
     return runner
+
+
+def _use_gpu_attention(runner: PackedRunner, model: Model, trial: "_Trial") -> None:
+    """A kernel may fail on this model's head size alone, so it is tried on the model too."""
+    runner.attention = gpu_attention(model.device, model.dtype)
+    try:
+        problem = None if trial.passes(runner) else "its logits differ from a plain forward's"
+    except Exception as error:
+        problem = f"{type(error).__name__}: {error}"
+    if problem:
+        runner.attention = GatheredAttention
+        warnings.warn(
+            f"The attention kernel does not work for this model on {model.device}, so slower torch "
+            f"code attends instead: {problem}",
+            stacklevel=2,
+        )
 
 
 def _declared_windows(config: Any) -> list[int | None]:
