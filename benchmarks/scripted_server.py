@@ -64,7 +64,7 @@ class Connection(asyncio.Protocol):
         self.received, route = b"", head.split()[1]
         if route == b"/v1/models":
             self.answer(200, json.dumps({"data": [{"id": "scripted", "max_model_len": CONTEXT}]}))
-        elif route.startswith(CONTROL_ROUTES):
+        elif route == b"/health" or route.startswith(CONTROL_ROUTES):
             Connection.updates += route == b"/collective_rpc"
             self.answer(200, "{}")
         elif route != b"/v1/completions":
