@@ -1,6 +1,7 @@
 import random
 
 import pytest
+import torch
 
 from endstop import LLM, CheckpointError, RefusedError
 from tests.support import models
@@ -48,3 +49,20 @@ def test_missing_weights_are_not_made_up(tmp_path):
 def test_an_encoder_decoder_is_refused():
     with pytest.raises(CheckpointError, match="encoder-decoder"):
         LLM("google-t5/t5-small")
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "mistral"])
+def test_the_fused_pass_follows_updates_of_biases_and_norms(architecture, tmp_path):
+    """A new model's biases are 0 and its norms 1, which would hide their place."""
+    plain = models.plain_model(models.save_tiny(tmp_path, architecture, attention_bias=True))
+    with torch.no_grad():
+        for number, weight in enumerate(plain.parameters()):
+            weight.add_(0.2 * torch.randn_like(weight))
+            weight.copy_(weight.bfloat16() if number % 3 else weight)  # stored in either width
+    prompt = random.Random(0).choices(range(256), k=40)
+    with LLM(tmp_path) as llm:
+        assert llm.backend.thread.engine.runner.fused
+        llm.update_weights(plain.state_dict())
+        [done] = llm.generate([prompt], max_tokens=1, prompt_logprobs=0)
+    expected = models.plain_logprobs(plain, prompt)[range(39), prompt[1:]]
+    assert done.prompt_logprobs == pytest.approx(expected.tolist(), abs=1e-3)

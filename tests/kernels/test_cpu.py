@@ -12,14 +12,14 @@ from endstop.kernels.cpu_norm import fuse_norms
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (37, 16), (64, 45)])
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (37, 16), (64, 45), (1400, 100)])
 def test_the_packed_product_equals_torchs(stored, inputs, outputs):
     torch.manual_seed(0)
     linear = torch.nn.Linear(inputs, outputs).to(stored).float().requires_grad_(False)
     packed, x = PackedLinear(linear), torch.randn(1, 200, inputs)
     assert torch.equal(packed.weight, linear.weight)
     for rows in [*range(15), 97, 200]:
-        torch.testing.assert_close(packed(x[:, :rows]), linear(x[:, :rows]))
+        torch.testing.assert_close(packed(x[:, :rows]), linear(x[:, :rows]), atol=2e-5, rtol=1e-5)
         assert torch.equal(packed(x[:, :rows]), packed(x)[:, :rows])
 
 

@@ -51,6 +51,7 @@ _LONGROPE = {
 }
 PACKED = {
     "llama": _GQA,
+    "qwen2": _GQA,
     "qwen3": _GQA,
     "qwen3_moe": _GQA | _MOE,
     "mistral": _GQA | {"sliding_window": 12},

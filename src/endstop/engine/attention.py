@@ -28,6 +28,15 @@ class Scoring:
     sinks: torch.Tensor | None = None  # [heads]: attention sinks, logits with no value vector
 
 
+@dataclass
+class LayerCache:
+    """One layer's keys and values."""
+
+    keys: torch.Tensor  # [kv_heads, slots, dim]
+    values: torch.Tensor
+    window: int | None
+
+
 class Attention(Protocol):
     """One step's attention. Every layer of the step uses the same instance.
 

@@ -7,14 +7,17 @@ import torch
 
 from endstop.contract.completion import TopLogprobs
 from endstop.contract.errors import NOT_FINITE, SamplingError
+from endstop.contract.params import SamplingParams
 from endstop.contract.sample import Chunk, Sample
 from endstop.engine.sequence import Sequence
 from endstop.kernels import layout as at
+from endstop.sampling.batch import SampleKernel, logprobs_of, sample_batch
 from endstop.sampling.edits import edit_logits
 from endstop.sampling.row import Row
 
 # Candidates beyond the width, for those that a stop string ends.
 _SPARE_CANDIDATES = 32
+_SCORING = SamplingParams(temperature=0, logprobs=0, logprobs_mode="raw")
 
 
 @dataclass(frozen=True)
@@ -39,10 +42,15 @@ class Candidate:
     stop_state: int
 
 
-def best_next(logits: torch.Tensor, row: Row, sample: Sample) -> tuple[torch.Tensor, torch.Tensor]:
+def raw_logprobs(logits: torch.Tensor, kernel: SampleKernel) -> torch.Tensor:
+    """Of one row, in float64: the bits that the sampler would give each token."""
+    results = sample_batch(logits[None], [Row(_SCORING)], kernel).results
+    return logprobs_of(logits[None], results)[0].masked_fill_(results[0, at.TOKEN] < 0, math.nan)
+
+
+def best_next(raw: torch.Tensor, row: Row, sample: Sample) -> tuple[torch.Tensor, torch.Tensor]:
     """A beam's likeliest allowed tokens, and for each [its raw logprob, the one to report]."""
-    params, raw = sample.params, logits.float().log_softmax(0)
-    allowed = raw.clone()
+    params, allowed = sample.params, raw.clone()
     edit_logits(allowed, row)
     spare = len(sample.ending_ids) + (_SPARE_CANDIDATES if params.stop else 0)
     count = max(params.beam_width + spare, params.logprobs or 0)

@@ -15,12 +15,13 @@ from endstop.checkpoint import Checkpoint
 from endstop.contract.errors import EndstopError, EngineError, SamplingError
 from endstop.contract.sample import Chunk
 from endstop.engine.beam_searches import BeamSearches, Outcome
-from endstop.engine.beams import best_next
+from endstop.engine.beams import best_next, raw_logprobs
 from endstop.engine.drafts import Drafter
 from endstop.engine.lora import LoraLayers, Matrices
 from endstop.engine.mask_turn import MaskTurn
 from endstop.engine.options import EngineOptions
 from endstop.engine.pages import PagePool
+from endstop.engine.prompt_scores import PromptScores
 from endstop.engine.routing import RoutingLog
 from endstop.engine.runner import Runner
 from endstop.engine.scheduler import Scheduler
@@ -32,7 +33,7 @@ from endstop.sampling.devices import kernels_for
 from endstop.sampling.finish import Finisher, Run
 from endstop.sampling.logprobs import top_logprobs
 from endstop.sampling.row import Draw, Row
-from endstop.sampling.transfer import index_tensor
+from endstop.sampling.transfer import take_rows
 
 
 @dataclass
@@ -144,15 +145,17 @@ class Engine:
         beams = [each for each in work if each.rows and each.span.sequence in of_beam]
         rows = [row for each in sampled for row in each.rows]
         draws = sample_batch(_logits_of(sampled, logits), rows, self._kernels.sample)
-        offers = [best_next(logits[b.first_row], b.rows[0], b.span.sequence.sample) for b in beams]
+        raw = (raw_logprobs(logits[beam.first_row], self._kernels.sample) for beam in beams)
+        offers = [best_next(next(raw), beam.rows[0], beam.span.sequence.sample) for beam in beams]
         runs = [_run(each.span.sequence, each.span.draft) for each in sampled]
         for beam, (token_ids, _) in zip(beams, offers, strict=True):
             runs += [_run(beam.span.sequence, [])] * len(token_ids)
         token_ids = torch.cat([draws.token_ids, *(token_ids for token_ids, _ in offers)])
-        judgements = iter(self._finisher.judge(token_ids, runs).tolist())
+        judged_runs = self._finisher.judge(token_ids, runs)
+        PromptScores([each.span for each in work], logits, self._kernels.sample).record()
+        judgements = iter(judged_runs.tolist())
 
         for each in work:
-            _score_prompt(each, logits)
             each.span.sequence.computed = each.span.stop
         drawn = iter(draws.to_host())
         outcomes = []
@@ -246,7 +249,7 @@ class Engine:
         sequence, params = beam.span.sequence, beam.span.sequence.sample.params
         raw_top = None
         if params.logprobs and params.logprobs_mode == "raw":
-            raw_top = top_logprobs(logits.float().log_softmax(0), params.logprobs)
+            raw_top = top_logprobs(raw_logprobs(logits, self._kernels.sample), params.logprobs)
         try:
             search = self._searches.of_beam[sequence]
             search.offer(sequence, token_ids, logprobs, judgements, raw_top)
@@ -266,19 +269,6 @@ def _run(sequence: Sequence, draft: list[int]) -> Run:
 
 
 def _logits_of(work: list[_Work], logits: torch.Tensor) -> torch.Tensor:
-    numbers = [each.first_row + row for each in work for row in range(len(each.rows))]
-    if len(numbers) == len(logits):
-        return logits
-    return logits[index_tensor(numbers, logits.device)]
-
-
-def _score_prompt(work: _Work, logits: torch.Tensor) -> None:
-    """Record the logprobs of the prompt tokens that the span's earlier rows predict."""
-    span, sequence = work.span, work.span.sequence
-    positions = range(span.first_logit, min(span.stop, len(sequence.token_ids) - 1))
-    top_count = sequence.sample.params.prompt_logprobs
-    for row, position in enumerate(positions, work.first_row - len(positions)):
-        logprobs = logits[row].float().log_softmax(0)
-        sequence.prompt_logprobs.append(float(logprobs[sequence.token_ids[position + 1]]))
-        if top_count:
-            sequence.prompt_top_logprobs.append(top_logprobs(logprobs, top_count))
+    return take_rows(
+        logits, [each.first_row + row for each in work for row in range(len(each.rows))]
+    )

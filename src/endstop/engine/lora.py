@@ -1,8 +1,9 @@
 """A LoRA adapter in the embedded engine: its layers stand in for the model's during a pass."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from endstop.checkpoint import lora_files
 from endstop.checkpoint.files import read_json
 from endstop.contract.errors import CheckpointError
 from endstop.engine.model import Model
-from endstop.kernels.cpu_linear import PackedLinear
+from endstop.kernels.cpu_linear import PackedLinear, pack, product
 
 Matrices = dict[str, dict[str, torch.Tensor]]  # by module, then by part, such as "lora_A"
 
@@ -64,14 +65,24 @@ class _LoraLinear:
     """The base layer's weights are not touched, so taking the adapter off is exact."""
 
     def __init__(self, base: torch.nn.Module, down: torch.Tensor, up: torch.Tensor) -> None:
-        self.base, self._down, self._up = base, down.T, up.T  # [inputs, rank], [rank, outputs]
+        self.base = base
+        self._down, self._up = (
+            _multiplier(each, isinstance(base, PackedLinear)) for each in (down, up)
+        )
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         output: torch.Tensor = self.base(x)
-        return (output + x.float() @ self._down @ self._up).to(output.dtype)
+        return (output + self._up(self._down(x.float()))).to(output.dtype)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.base, name)
+
+
+def _multiplier(weight: torch.Tensor, packed: bool) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A packed product is batch-invariant, as its base layer's is."""
+    if packed:
+        return partial(product, panels=pack(weight), outputs=len(weight))
+    return partial(torch.nn.functional.linear, weight=weight)
 
 
 def _checked_layer(model: Model, path: str, parts: dict[str, torch.Tensor]) -> torch.nn.Module:

@@ -1,5 +1,6 @@
 """Runs a whole step as one row of tokens, with our attention in place of the model's."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from transformers import AttentionInterface
 
 from endstop.contract.model_input import PAGE_TOKENS
-from endstop.engine.attention import Attention, AttentionKind, Scoring
+from endstop.engine.attention import Attention, AttentionKind, LayerCache, Scoring
 from endstop.engine.model import Model
 from endstop.engine.sequence import Spans
 from endstop.sampling.transfer import index_tensor
@@ -22,16 +23,9 @@ class NotPackableError(Exception):
 
 
 @dataclass
-class _Layer:
-    keys: torch.Tensor  # [kv_heads, slots, dim]
-    values: torch.Tensor
-    window: int | None
-
-
-@dataclass
 class _Step:
     attention: Attention
-    layers: list[_Layer]
+    layers: list[LayerCache]
     slot_count: int
     calls: int = field(default=0, init=False)
 
@@ -45,22 +39,23 @@ class PackedRunner:
     def __init__(self, model: Model, attention: AttentionKind) -> None:
         self._model, self._device, self.attention = model, model.device, attention
         # In the order of the attention calls. A layer's tensors are made at its first call.
-        self._layers: list[_Layer] = []
+        self.caches: list[LayerCache] = []
         self._slot_count = 0
+        self.fused: Callable[..., torch.Tensor] | None = None  # in place of the model's forward
 
     @property
     def windows(self) -> list[int | None]:
         """The sliding window that each attention call has asked for."""
-        return [layer.window for layer in self._layers]
+        return [layer.window for layer in self.caches]
 
     @property
     def bytes_per_token(self) -> int:
-        total = sum(layer.keys.nbytes + layer.values.nbytes for layer in self._layers)
+        total = sum(layer.keys.nbytes + layer.values.nbytes for layer in self.caches)
         return total // self._slot_count
 
     def reserve(self, page_count: int) -> None:
         self._slot_count = page_count * PAGE_TOKENS
-        for layer in self._layers:
+        for layer in self.caches:
             layer.keys = _empty_cache(layer.keys, self._slot_count)
             layer.values = _empty_cache(layer.values, self._slot_count)
 
@@ -74,12 +69,14 @@ class PackedRunner:
             wanted += range(len(token_ids) - span.logit_count, len(token_ids))
         device = self._device
         attention = self.attention(spans, device)
+        if self.fused and spans[0].sequence.lora is None:  # an adapter swaps the model's modules
+            return self.fused(token_ids, positions, wanted, attention)
         output = self._model(
             input_ids=index_tensor(token_ids, device)[None],
             position_ids=index_tensor(positions, device)[None],
             logits_to_keep=index_tensor(wanted, device),
             use_cache=False,
-            endstop_step=_Step(attention, self._layers, self._slot_count),
+            endstop_step=_Step(attention, self.caches, self._slot_count),
         )
         logits: torch.Tensor = output.logits[0]
         return logits
@@ -111,7 +108,7 @@ def _packed_attention(
         if attention_mask is not None or unknown - _HARMLESS_TENSORS:
             raise NotPackableError("its attention takes a mask or a bias of its own")
         keys, values = (_empty_cache(each[0], step.slot_count) for each in (key, value))
-        step.layers.append(_Layer(keys, values, sliding_window))
+        step.layers.append(LayerCache(keys, values, sliding_window))
     layer = step.layers[step.calls]
     step.calls += 1
     scoring = Scoring(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, s_aux)

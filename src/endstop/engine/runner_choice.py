@@ -8,28 +8,24 @@ import logging
 import warnings
 from typing import Any, get_args
 
-import torch
-
 from endstop.contract.errors import CheckpointError, RefusedError
 from endstop.engine.attention import GatheredAttention
+from endstop.engine.cpu_setup import use_cpu_kernels
 from endstop.engine.cuda_attention import gpu_attention
 from endstop.engine.model import Model
 from endstop.engine.native_runner import CacheUse, NativeRunner
 from endstop.engine.packed_runner import ATTENTION_NAME, NotPackableError, PackedRunner
 from endstop.engine.runner import Runner
-from endstop.engine.sequence import Span, Tokens
-from endstop.kernels.cpu_linear import pack_linears
-from endstop.kernels.cpu_norm import fuse_norms
+from endstop.engine.trial import Trial
 
 _log = logging.getLogger("endstop")
 
 # Their angles depend on the position alone. "dynamic" changes only past the context length.
 _FIXED_ROPE_TYPES = {"default", "linear", "dynamic", "yarn", "llama3", "proportional"}
-_TRIAL_TOKENS = 9
 
 
 def choose_runner(model: Model, wanted: str) -> Runner:
-    trial = _Trial(model)
+    trial = Trial(model)
     if wanted != "native":
         own_attention = model.config._attn_implementation
         try:
@@ -45,7 +41,7 @@ def choose_runner(model: Model, wanted: str) -> Runner:
     return _native_runner(model, trial)
 
 
-def _packed_runner(model: Model, trial: "_Trial") -> PackedRunner:
+def _packed_runner(model: Model, trial: Trial) -> PackedRunner:
     windows = _declared_windows(model.config.get_text_config())
     if not model._can_set_attn_implementation():
         raise NotPackableError("its attention cannot be replaced")
@@ -57,16 +53,13 @@ def _packed_runner(model: Model, trial: "_Trial") -> PackedRunner:
     if not matches:
         raise NotPackableError("its packed logits differ from a plain forward's")
     if model.device.type == "cpu":
-        pack_linears(model)
-        fuse_norms(model)
-        if not trial.passes(runner):
-            raise NotPackableError("its logits differ with packed weights")
+        use_cpu_kernels(runner, model, trial)
     else:
         _use_gpu_attention(runner, model, trial)
     return runner
 
 
-def _use_gpu_attention(runner: PackedRunner, model: Model, trial: "_Trial") -> None:
+def _use_gpu_attention(runner: PackedRunner, model: Model, trial: Trial) -> None:
     """A kernel may fail on this model's head size alone, so it is tried on the model too."""
     runner.attention = gpu_attention(model.device, model.dtype)
     try:
@@ -100,7 +93,7 @@ def _declared_windows(config: Any) -> list[int | None]:
     return [by_type[layer_type] for layer_type in layer_types]
 
 
-def _native_runner(model: Model, trial: "_Trial") -> NativeRunner:
+def _native_runner(model: Model, trial: Trial) -> NativeRunner:
     problem = ""
     for cache_use in get_args(CacheUse):
         try:
@@ -112,31 +105,3 @@ def _native_runner(model: Model, trial: "_Trial") -> NativeRunner:
             problem = str(error)
         _log.info("Extending the cache by %s fails: %s", cache_use, problem)
     raise CheckpointError(f"The engine cannot run this model: {problem}")
-
-
-class _Trial:
-    """Two short sequences, with the logits that a plain forward gives them."""
-
-    def __init__(self, model: Model) -> None:
-        vocab_size = model.get_input_embeddings().weight.shape[0]
-        generator = torch.Generator().manual_seed(0)
-        token_ids = torch.randint(vocab_size, (2, _TRIAL_TOKENS), generator=generator)
-        self._token_ids = token_ids.tolist()
-        plain = [model(row[None].to(model.device), use_cache=False).logits for row in token_ids]
-        self._expected = torch.cat(plain).float()
-        self._tolerance = 1e-3 if model.dtype == torch.float32 else 0.1
-
-    def passes(self, runner: Runner) -> bool:
-        runner.reserve(len(self._token_ids))
-        sequences = [Tokens(token_ids) for token_ids in self._token_ids]
-        for page, sequence in enumerate(sequences):
-            sequence.pages = [page]
-        stops = [4, 7, 8, _TRIAL_TOKENS] if runner.splits_prompts else [7, 8, _TRIAL_TOKENS]
-        parts = []
-        for start, stop in zip([0, *stops], stops, strict=False):
-            logits = runner.run([Span(sequence, start, stop, start) for sequence in sequences])
-            parts.append(logits.reshape(len(sequences), stop - start, -1))
-        expected = self._expected.nan_to_num(0, 0, 0)
-        error = torch.cat(parts, dim=1).float().nan_to_num(0, 0, 0) - expected
-        spread = expected - expected.mean(-1, keepdim=True)
-        return bool(error.norm() <= self._tolerance * spread.norm() + 1e-6)

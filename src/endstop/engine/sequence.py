@@ -22,6 +22,8 @@ from endstop.sampling.row import Row
 class Tokens:
     """Token ids, and the cache that a runner has built for the first `computed` of them."""
 
+    lora: LoraLayers | None = None
+
     def __init__(self, token_ids: list[int], root_key: bytes = b"") -> None:
         self.token_ids, self.root_key = token_ids, root_key
         self.drop_cache()

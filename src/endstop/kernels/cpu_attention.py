@@ -1,126 +1,235 @@
-"""Attention that reads the pages where they lie, for decoding and drafts on the CPU."""
+"""Attention that reads the pages where they lie, for prefill and decoding on the CPU.
+
+A task is one KV head, and a *block* of tokens whose sequences begin with the same pages: a stretch
+of a prompt, or the samples of one. Those pages are read once for all the block's query heads, as a
+matrix product. Each query still meets its own keys in their order, so its result is the same bits
+in any block.
+
+A page of keys is stored as [dim, 16], which is a panel of cpu_tile.py. Values are [slots, dim].
+"""
 
 import math
+from typing import Any
 
 import numpy as np
 from numba import prange
 
-from endstop.kernels.cpu import Array, exp2, parallel, serial
+from endstop.contract.model_input import PAGE_TOKENS
+from endstop.kernels.cpu import LOG2_E, Array, as_written, exp2, inner, parallel, peak_of
+from endstop.kernels.cpu_tile import PANEL, multiply_pair, widen
 
-_LOG2_E = 1 / math.log(2)
+assert PAGE_TOKENS == PANEL
+
+BLOCK_TOKENS = 16
+# A row of `tokens`: a place in the batch, a position, a row of the page table, and a cache slot.
+PLACE, POSITION, SEQUENCE, SLOT = range(4)
+# A *visit* is some query rows reading some keys of one page.
+_FIRST_ROW, _END_ROW, _START, _COUNT, _SLOT, _VISIT_WIDTH = range(6)
+_LONGEST_RUN = 64  # values that stay in the L1 cache while the rows pass
 
 
 @parallel
 def attend(
     query: Array,  # [tokens, heads, dim]
-    key: Array,  # [tokens, kv_heads, dim]
+    key: Array,  # [tokens, kv_heads, dim], in the cache's dtype
     value: Array,
-    key_cache: Array,  # [kv_heads, slots, dim]
+    key_cache: Array,  # [kv_heads, slots, dim], in float32 or as bfloat16's bits
     value_cache: Array,
-    new_slots: Array,  # [tokens]: every token's key and value are stored first
-    queries: Array,  # [count, 3]: the token, its position, and its row of `page_table`
+    tokens: Array,  # [tokens, 4], block after block
+    blocks: Array,  # [blocks, 3]: a start and a stop in `tokens`, and how many keys these share
     page_table: Array,
-    page_tokens: int,
     scale: float,
     window: int,  # 0 for none, and the same for `softcap`
     softcap: float,
-    sinks: Array,  # [heads], or empty
+    sinks: Array,  # [heads], and minus infinity for none
     output: Array,  # [tokens, heads, value_dim]
     lanes: int,
 ) -> None:
-    kv_heads = key.shape[1]
-    _store(key, key_cache, new_slots)
-    _store(value, value_cache, new_slots)
-    sharing = query.shape[1] // kv_heads
+    _store(key, value, key_cache, value_cache, tokens)
+    kv_heads, pages = len(key_cache), page_table.shape[1]
+    group = query.shape[1] // kv_heads
+    rows = min(BLOCK_TOKENS, len(tokens)) * group
     for lane in prange(lanes):
-        scores = np.empty(page_table.shape[1] * page_tokens, np.float32)
-        for task in range(lane, len(queries) * query.shape[1], lanes):
-            token, position, row = queries[task // query.shape[1]]
-            head = task % query.shape[1]
-            start = max(0, position + 1 - window) if window else 0
-            own = scores[: position + 1 - start]
-            pages = page_table[row]
-            _score(query[token, head], key_cache[head // sharing], pages, page_tokens, start, own)
-            _weigh(own, scale, softcap, sinks[head] if len(sinks) else -math.inf)
-            _mix(own, value_cache[head // sharing], pages, page_tokens, start, output[token, head])
+        scratch = (
+            np.empty((rows, query.shape[2]), np.float32),
+            np.empty((rows, (pages | 1) * PAGE_TOKENS), np.float32),  # odd, against cache conflicts
+            np.empty((rows, output.shape[2]), np.float32),
+            np.empty(rows, np.float32),
+        )
+        visits = np.empty((BLOCK_TOKENS * pages, _VISIT_WIDTH), np.int64)
+        for task in range(lane, len(blocks) * kv_heads, lanes):
+            block, head = blocks[task // kv_heads], task % kv_heads
+            own = tokens[block[0] : block[1]]
+            count = _list_visits(own, block[2], page_table, window, group, visits)
+            caches, scoring = (key_cache[head], value_cache[head]), (scale, window, softcap, sinks)
+            _attend(
+                query, head * group, group, own, visits[:count], caches, scoring, scratch, output
+            )
 
 
-@serial
-def _store(new: Array, cache: Array, slots: Array) -> None:
-    for token in range(len(new)):
-        for head in range(new.shape[1]):
-            source, target = new[token, head], cache[head, slots[token]]
+@inner
+def _store(key: Array, value: Array, key_cache: Array, value_cache: Array, tokens: Array) -> None:
+    dim = key.shape[2]
+    for head in range(len(key_cache)):
+        keys = key_cache[head].reshape(-1)
+        for token in range(len(tokens)):
+            place, slot = tokens[token, PLACE], tokens[token, SLOT]
+            source, target = key[place, head], keys[_key_page(slot, dim) + slot % PAGE_TOKENS :]
+            for d in range(dim):
+                target[d * PAGE_TOKENS] = source[d]
+            source, target = value[place, head], value_cache[head, slot]
             for d in range(len(source)):
                 target[d] = source[d]
 
 
-@serial
-def _run_at(pages: Array, page_tokens: int, position: int, left: int) -> tuple[int, int]:
-    """The slot of a position, and how many of the next `left` follow it in its page."""
-    offset = position % page_tokens
-    return pages[position // page_tokens] * page_tokens + offset, min(left, page_tokens - offset)
+@inner
+def _key_page(slot: int, dim: int) -> int:
+    return (slot - slot % PAGE_TOKENS) * dim
 
 
-@serial
-def _score(
-    query: Array, keys: Array, pages: Array, page_tokens: int, start: int, out: Array
-) -> None:
-    done = 0
-    while done < len(out):
-        slot, count = _run_at(pages, page_tokens, start + done, len(out) - done)
-        a = b = c = e = np.float32(0)
-        if count >= 4:  # four keys at a time share the loads of the query
-            w, x, y, z = keys[slot], keys[slot + 1], keys[slot + 2], keys[slot + 3]
-            for d in range(len(query)):
-                a += query[d] * w[d]
-                b += query[d] * x[d]
-                c += query[d] * y[d]
-                e += query[d] * z[d]
-            out[done], out[done + 1], out[done + 2], out[done + 3] = a, b, c, e
-            done += 4
+@inner
+def _first_key(position: int, window: int) -> int:
+    return max(0, position + 1 - window) if window else 0
+
+
+@inner
+def _list_visits(
+    tokens: Array, shared: int, page_table: Array, window: int, group: int, visits: Array
+) -> int:
+    """Each token's keys before the pages that all of them see, those pages, and its keys after."""
+    low = 0
+    for token in range(len(tokens)):
+        low = max(low, _first_key(tokens[token, POSITION], window))
+    low, high = low + -low % PAGE_TOKENS, shared - shared % PAGE_TOKENS
+    if low >= high:
+        low = high = 0
+    count = 0
+    for stretch in range(-len(tokens), len(tokens) + 1):
+        token = max(0, abs(stretch) - 1)
+        position, pages = tokens[token, POSITION], page_table[tokens[token, SEQUENCE]]
+        first = _first_key(position, window)
+        if stretch == 0:
+            rows, start, stop = len(tokens) * group, low, high
+        elif stretch < 0:
+            rows, start, stop = group, first, low
         else:
-            w = keys[slot]
-            for d in range(len(query)):
-                a += query[d] * w[d]
-            out[done] = a
-            done += 1
+            rows, start, stop = group, max(first, high), position + 1
+        while start < stop:
+            visit, offset = visits[count], start % PAGE_TOKENS
+            visit[_FIRST_ROW], visit[_END_ROW] = token * group, token * group + rows
+            visit[_START], visit[_COUNT] = start, min(stop - start, PAGE_TOKENS - offset)
+            visit[_SLOT] = pages[start // PAGE_TOKENS] * PAGE_TOKENS + offset
+            start, count = start + visit[_COUNT], count + 1
+    return count
 
 
-@serial
-def _weigh(scores: Array, scale: float, softcap: float, sink: float) -> None:
-    """Softmax in place. A NaN score makes every weight NaN."""
-    peak, check = np.float32(sink), np.float32(0)
+@inner
+def _attend(
+    query: Array,
+    first_head: int,
+    group: int,
+    tokens: Array,
+    visits: Array,
+    caches: tuple[Array, Array],
+    scoring: tuple[float, int, float, Array],
+    scratch: tuple[Array, Array, Array, Array],
+    output: Array,
+) -> None:
+    """One task. Each of a token's `group` query heads is a row."""
+    scale, window, softcap, sinks = scoring
+    queries, scores, mixed, totals = scratch
+    for row in range(len(tokens) * group):
+        source = query[tokens[row // group, PLACE], first_head + row % group]
+        for d in range(len(source)):
+            queries[row, d] = source[d] * np.float32(scale)
+        for d in range(mixed.shape[1]):
+            mixed[row, d] = 0
+    _score(queries, caches[0], visits, scores)
+    for row in range(len(tokens) * group):
+        position = tokens[row // group, POSITION]
+        visible = scores[row][_first_key(position, window) : position + 1]
+        totals[row] = _weigh(visible, np.float32(softcap), sinks[first_head + row % group])
+    _mix(scores, caches[1], visits, mixed)
+    for row in range(len(tokens) * group):
+        target = output[tokens[row // group, PLACE], first_head + row % group]
+        for d in range(len(target)):
+            target[d] = mixed[row, d] / totals[row]
+
+
+@inner
+def _same_rows(visits: Array, one: int, two: int) -> bool:
+    return (
+        two < len(visits)
+        and visits[one, _FIRST_ROW] == visits[two, _FIRST_ROW]
+        and visits[one, _END_ROW] == visits[two, _END_ROW]
+    )
+
+
+@inner
+def _score(queries: Array, keys: Array, visits: Array, scores: Array) -> None:
+    """Of whole pages. What an unwritten slot gives is never read."""
+    one, last, dim = 0, len(visits) - 1, queries.shape[1]
+    while one <= last:
+        two = one + _same_rows(visits, one, one + 1)
+        a, b, c, d = (
+            visits[one],
+            visits[two],
+            visits[min(two + 1, last)],
+            visits[min(two + 2, last)],
+        )
+        rows = slice(a[_FIRST_ROW], a[_END_ROW])
+        pages = _key_page(a[_SLOT], dim), _key_page(b[_SLOT], dim)
+        upcoming = _key_page(c[_SLOT], dim), _key_page(d[_SLOT], dim)
+        columns = a[_START] - a[_START] % PAGE_TOKENS, b[_START] - b[_START] % PAGE_TOKENS
+        multiply_pair(queries[rows], keys, PANEL, pages, upcoming, scores[rows], columns, False)
+        one = two + 1
+
+
+@inner
+def _weigh(scores: Array, softcap: np.float32, sink: np.float32) -> np.float32:
+    """Turns scores into weights in place, and returns their total: NaN if a score is."""
+    if softcap:
+        for i in range(len(scores)):
+            fall = exp2(abs(scores[i]) * (np.float32(-2 * LOG2_E) / softcap))
+            capped = softcap * (np.float32(1) - fall) / (np.float32(1) + fall)  # softcap * tanh
+            scores[i] = math.copysign(capped, scores[i]) + scores[i] * np.float32(0)
+    peak = peak_of(scores)
+    peak = sink if sink > peak else peak
+    total = np.float32(math.exp(sink - peak)) + peak * np.float32(0)
     for i in range(len(scores)):
-        scores[i] *= np.float32(scale)
-        check += scores[i] * np.float32(0)
-    for i in range(len(scores) if softcap else 0):
-        scores[i] = math.tanh(scores[i] / softcap) * softcap
-    for i in range(len(scores)):
-        peak = scores[i] if scores[i] > peak else peak
-    total = np.float32(math.exp(sink - peak)) + check
-    for i in range(len(scores)):
-        scores[i] = exp2((scores[i] - peak) * np.float32(_LOG2_E))
+        scores[i] = exp2((scores[i] - peak) * np.float32(LOG2_E))
         total += scores[i]
-    for i in range(len(scores)):
-        scores[i] /= total
+    return total
 
 
-@serial
-def _mix(
-    weights: Array, values: Array, pages: Array, page_tokens: int, start: int, out: Array
-) -> None:
-    out[:] = 0
-    done = 0
-    while done < len(weights):
-        slot, count = _run_at(pages, page_tokens, start + done, len(weights) - done)
-        if count >= 4:
-            a, b, c, e = weights[done], weights[done + 1], weights[done + 2], weights[done + 3]
-            w, x, y, z = values[slot], values[slot + 1], values[slot + 2], values[slot + 3]
-            for d in range(len(out)):
-                out[d] += a * w[d] + b * x[d] + c * y[d] + e * z[d]
-            done += 4
-        else:
-            a, w = weights[done], values[slot]
-            for d in range(len(out)):
-                out[d] += a * w[d]
-            done += 1
+@inner
+def _mix(weights: Array, values: Array, visits: Array, mixed: Array) -> None:
+    """Adds up the weighted values. Pages that follow each other in the cache go as one run."""
+    dim, one = values.shape[1], 0
+    in_panels = dim - dim % PANEL
+    while one < len(visits):
+        start, count, slot = visits[one, _START], visits[one, _COUNT], visits[one, _SLOT]
+        rows, after = slice(visits[one, _FIRST_ROW], visits[one, _END_ROW]), one + 1
+        while (
+            count < _LONGEST_RUN
+            and _same_rows(visits, one, after)
+            and visits[after, _SLOT] == slot + count
+        ):
+            count, after = count + visits[after, _COUNT], after + 1
+        own, out = weights[rows, start : start + count], mixed[rows]
+        ahead = visits[min(after, len(visits) - 1), _SLOT] * dim
+        for left in range(0, in_panels, 2 * PANEL):
+            right = min(left + PANEL, in_panels - PANEL)
+            panels = slot * dim + left, slot * dim + right
+            upcoming = ahead + left * count, ahead + right * count
+            multiply_pair(own, values, dim, panels, upcoming, out, (left, right), True)
+        for row in range(len(own) if in_panels < dim else 0):
+            for key in range(count):
+                for d in range(in_panels, dim):
+                    out[row, d] = _add_product(out[row, d], own[row, key], values[slot + key, d])
+        one = after
+
+
+@as_written
+def _add_product(total: np.float32, weight: np.float32, stored: Any) -> np.float32:
+    return total + weight * widen(stored)

@@ -7,19 +7,29 @@ from typing import Any
 import numpy as np
 import torch
 
-from endstop.kernels.cpu import Array, serial
+from endstop.kernels.cpu import Array, as_written, inner, serial
 
 
 @serial
 def normalise(x: Array, weight: Array, epsilon: float, output: Array) -> None:
     """x and output: [rows, width]."""
     for row in range(len(x)):
-        squares = np.float32(0)
-        for place in range(len(weight)):
-            squares += x[row, place] * x[row, place]
-        scale = np.float32(1 / np.sqrt(squares / len(weight) + epsilon))
-        for place in range(len(weight)):
-            output[row, place] = x[row, place] * scale * weight[place]
+        normalise_row(x[row], weight, epsilon, output[row])
+
+
+@inner
+def normalise_row(x: Array, weight: Array, epsilon: float, output: Array) -> None:
+    squares = np.float32(0)
+    for i in range(len(weight)):
+        squares += x[i] * x[i]
+    scale = np.float32(1 / np.sqrt(squares / len(weight) + epsilon))
+    for i in range(len(weight)):
+        output[i] = _scaled(x[i], scale, weight[i])
+
+
+@as_written
+def _scaled(x: np.float32, scale: np.float32, weight: np.float32) -> np.float32:
+    return x * scale * weight
 
 
 def _forward(weight: Array, epsilon: float, x: torch.Tensor) -> torch.Tensor:

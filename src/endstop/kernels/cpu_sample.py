@@ -6,7 +6,15 @@ import numpy as np
 from numba import prange
 
 from endstop.kernels import layout as at
-from endstop.kernels.cpu import Array, allocating, exp2, float_from_bits, parallel, serial
+from endstop.kernels.cpu import (
+    Array,
+    allocating,
+    as_written,
+    exp2,
+    float_from_bits,
+    parallel,
+    serial,
+)
 
 _BLOCK = 256
 _BINS = 1024
@@ -21,7 +29,7 @@ _MOST_NOISE = 22.9  # what the smallest 32-bit hash gives
 def sample_rows(logits: Array, edited: Array, settings: Array, results: Array, lanes: int) -> None:
     """logits: [rows, vocabulary]. A row with edits is read from `edited` instead."""
     rows, size = logits.shape
-    for lane in prange(lanes):
+    for lane in prange(min(rows, lanes)):
         peaks = np.empty((size + _BLOCK - 1) // _BLOCK, np.float32)
         scratch = np.empty(size + 1, np.float32)
         for row in range(lane, rows, lanes):
@@ -56,7 +64,12 @@ def _sample_row(
     total = _mass(values, peaks, peak, scale, floor)
     result[at.PEAK], result[at.SCALE], result[at.FLOOR] = peak, scale, floor
     result[at.LOG_TOTAL] = math.log(total)
-    result[at.LOGPROB] = (np.float64(values[token]) - peak) / scale - math.log(total)
+    result[at.LOGPROB] = _logprob(values[token], result)
+
+
+@as_written
+def _logprob(logit: np.float32, result: Array) -> float:
+    return (np.float64(logit) - result[at.PEAK]) / result[at.SCALE] - result[at.LOG_TOTAL]
 
 
 @serial

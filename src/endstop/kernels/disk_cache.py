@@ -1,8 +1,10 @@
 """Where Numba keeps compiled kernels. Having no such place costs time, and is never an error."""
 
+import hashlib
 import logging
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from numba.core.caching import FunctionCache, NullCache
@@ -10,6 +12,10 @@ from numba.core.caching import FunctionCache, NullCache
 
 class _ForgivingCache(FunctionCache):  # type: ignore[misc]
     """The disk may be full, or hold another user's files."""
+
+    def _index_key(self, *arguments: Any) -> Any:
+        """Numba watches only a kernel's own file, not those of the functions that it calls."""
+        return super()._index_key(*arguments), _digest_of_kernels()
 
     def load_overload(self, *arguments: Any) -> Any:
         with suppress(OSError):
@@ -36,6 +42,13 @@ def cached_if_possible(kernel: Any) -> Any:
         except (RuntimeError, OSError):
             kernel._cache = _NoCache()
     return kernel
+
+
+@cache
+def _digest_of_kernels() -> str:
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    sources = (each.read_bytes() for each in files if each.name.startswith(("cpu", "layout")))
+    return hashlib.sha256(b"".join(sources)).hexdigest()
 
 
 @cache

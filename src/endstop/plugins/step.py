@@ -94,9 +94,10 @@ def _records(draws: Draws) -> tuple[torch.Tensor, list[int]]:
     header = np.zeros((len(draws.rows), wire.HEADER_WIDTH), np.int32)
     header[:, wire.MARK] = wire.RECORD_MARK
     tails: dict[int, list[torch.Tensor]] = {}
-    for number, (token_ids, logprobs) in draws.tops.items():
-        header[number, wire.TOP_COUNT] = len(token_ids)
-        tails[number] = [token_ids.int(), _bits(logprobs)]
+    for numbers, token_ids, logprobs in draws.tops:
+        header[numbers, wire.TOP_COUNT] = token_ids.shape[1]
+        for number, *tail in zip(numbers, token_ids.int(), _bits(logprobs), strict=True):
+            tails[number] = tail
     for number, kept in draws.kept_sets.items():
         header[number, wire.KEPT_COUNT] = -1 if kept is None else len(kept)
         if isinstance(kept, torch.Tensor):

@@ -1,6 +1,7 @@
 """The batched sampler. Its results stay on the logits' device, and only kept sets wait for it."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,13 +18,14 @@ from endstop.kernels import layout as at
 from endstop.sampling.edits import edit_logits, has_edits
 from endstop.sampling.noise import noise_key
 from endstop.sampling.row import Draw, Row
-from endstop.sampling.transfer import to_device
+from endstop.sampling.transfer import take_rows, to_device
 
 # (logits, edited rows, settings, results), as in kernels/layout.py.
 SampleKernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], None]
 
 MODE_CODES = {"raw": at.RAW, "tempered": at.TEMPERED, "processed": at.PROCESSED}
 FAILURES = {at.NOT_FINITE: NOT_FINITE, at.ALL_BANNED: ALL_BANNED}
+_RANKED_AT_ONCE = 1 << 24  # logits, which bounds the memory that top logprobs take
 
 
 @dataclass
@@ -32,7 +34,7 @@ class Draws:
 
     rows: Sequence[Row]
     results: torch.Tensor  # [rows, 6], as in kernels/layout.py
-    tops: dict[int, tuple[torch.Tensor, torch.Tensor]]  # by row: ids and logprobs
+    tops: list[tuple[list[int], torch.Tensor, torch.Tensor]]  # row numbers, their ids and logprobs
     kept_sets: dict[int, torch.Tensor | tuple[()] | None]  # by row
 
     @property
@@ -43,13 +45,17 @@ class Draws:
     def to_host(self) -> list[Draw | SamplingError]:
         draws: list[Draw | SamplingError] = []
         columns = self.results[:, : at.LOGPROB + 1].tolist()
+        tops = {
+            number: ranked(*pair)
+            for numbers, token_ids, logprobs in self.tops
+            for number, *pair in zip(numbers, token_ids.tolist(), logprobs.tolist(), strict=True)
+        }
         for number, (row, (token, logprob)) in enumerate(zip(self.rows, columns, strict=True)):
             if token < 0:
                 draws.append(SamplingError(FAILURES[int(token)]))
                 continue
             draw = Draw(int(token), None if row.params.logprobs is None else logprob)
-            if number in self.tops:
-                draw.top_logprobs = ranked(*(each.tolist() for each in self.tops[number]))
+            draw.top_logprobs = tops.get(number)
             kept = self.kept_sets.get(number)
             draw.kept_set = kept.tolist() if isinstance(kept, torch.Tensor) else kept
             draws.append(draw)
@@ -74,20 +80,18 @@ def sample_batch(logits: torch.Tensor, rows: Sequence[Row], kernel: SampleKernel
             kernel(logits, edited, to_device(settings, logits.device), results)
         return results
 
-    def logits_in(mode: str, number: int) -> torch.Tensor:
-        is_raw = mode == "raw" or number not in with_edits
-        return logits[number] if is_raw else edited[with_edits[number]]
-
-    draws = Draws(rows, run(settings), {}, {})
+    draws = Draws(rows, run(settings), [], {})
+    # Row numbers to their places in `logits` or `edited`, by that and by how many tops they want.
+    groups: dict[tuple[bool, int], dict[int, int]] = defaultdict(dict)
     for number, row in enumerate(rows):
         if row.params.logprobs or row.forced is not None:
-            source, result = logits_in(row.params.logprobs_mode, number), draws.results[number]
-            if row.params.logprobs:
-                token_ids = _likeliest_ids(source, min(row.params.logprobs, size))
-                draws.tops[number] = token_ids, _logprobs(source[token_ids], result)
-            if row.forced is not None:
-                result[at.LOGPROB] = _logprobs(source[row.forced], result)
-                result[at.TOKEN].masked_fill_(result[at.TOKEN] >= 0, row.forced)
+            is_raw = row.params.logprobs_mode == "raw" or number not in with_edits
+            place = number if is_raw else with_edits[number]
+            groups[is_raw, min(row.params.logprobs or 0, size)][number] = place
+    for (is_raw, count), places in groups.items():
+        _score_forced(draws, logits if is_raw else edited, places)
+        if count:
+            _add_tops(draws, logits if is_raw else edited, places, count)
 
     draws.kept_sets = {n: () for n, row in enumerate(rows) if row.params.return_kept_sets}
     cut = [n for n in draws.kept_sets if rows[n].cuts_tokens]
@@ -97,22 +101,46 @@ def sample_batch(logits: torch.Tensor, rows: Sequence[Row], kernel: SampleKernel
         settings[cut, at.MODE] = at.PROCESSED
         floors = run(settings)[:, at.FLOOR]
     for number in cut:
-        values = logits_in("processed", number)
+        values = edited[with_edits[number]] if number in with_edits else logits[number]
         kept = (values >= floors[number]) & (values > -math.inf)
         draws.kept_sets[number] = as_kept_set(kept.nonzero()[:, 0], size)
     return draws
 
 
-def _logprobs(values: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
-    logprobs = (values.double() - result[at.PEAK]) / result[at.SCALE] - result[at.LOG_TOTAL]
-    return logprobs.masked_fill(values < result[at.FLOOR], -math.inf)
+def _score_forced(draws: Draws, source: torch.Tensor, places: dict[int, int]) -> None:
+    forced = [(n, place, draws.rows[n].forced) for n, place in places.items()]
+    if table := [each for each in forced if each[2] is not None]:
+        numbers, own, token_ids = to_device(np.array(table, np.int64), source.device).unbind(1)
+        results = draws.results[numbers]
+        results[:, at.LOGPROB] = logprobs_of(source[own, token_ids][:, None], results)[:, 0]
+        results[:, at.TOKEN] = results[:, at.TOKEN].where(results[:, at.TOKEN] < 0, token_ids)
+        draws.results[numbers] = results
+
+
+def _add_tops(draws: Draws, source: torch.Tensor, places: dict[int, int], count: int) -> None:
+    numbers, at_once = list(places), max(1, _RANKED_AT_ONCE // source.shape[1])
+    for start in range(0, len(numbers), at_once):
+        part = numbers[start : start + at_once]
+        values = take_rows(source, [places[number] for number in part])
+        token_ids = _likeliest_ids(values, count)
+        logprobs = logprobs_of(values.gather(1, token_ids), take_rows(draws.results, part))
+        draws.tops.append((part, token_ids, logprobs))
+
+
+def logprobs_of(logits: torch.Tensor, results: torch.Tensor) -> torch.Tensor:
+    """Of some of each row's logits, [rows, any], with the same arithmetic as the kernels'."""
+    column = results.split(1, dim=1)
+    logprobs: torch.Tensor = (logits.double() - column[at.PEAK]) / column[at.SCALE] - column[
+        at.LOG_TOTAL
+    ]
+    return logprobs.masked_fill(logits < column[at.FLOOR], -math.inf)
 
 
 def _likeliest_ids(logits: torch.Tensor, count: int) -> torch.Tensor:
     """In no order. `topk` alone picks any of the tokens that tie for the last place."""
-    last, size = logits.topk(count).values[-1], len(logits)
-    ranks = torch.arange(size, dtype=torch.int32, device=logits.device)
-    ranks.masked_fill_(logits > last, -1).masked_fill_(logits < last, size)
+    last, size = logits.topk(count).values[:, -1:], logits.shape[1]
+    token_ids = torch.arange(size, dtype=torch.int32, device=logits.device)
+    ranks = token_ids.where(logits == last, size).masked_fill_(logits > last, -1)
     return ranks.topk(count, largest=False, sorted=False).indices
 
 

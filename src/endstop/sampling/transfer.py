@@ -15,3 +15,11 @@ def to_device(array: NDArray[Any], device: torch.device) -> torch.Tensor:
 
 def index_tensor(values: Iterable[int], device: torch.device) -> torch.Tensor:
     return to_device(np.fromiter(values, np.int64), device)
+
+
+def take_rows(tensor: torch.Tensor, numbers: list[int]) -> torch.Tensor:
+    """`numbers` ascend. Neighbours need no copy."""
+    first = numbers[0] if numbers else 0
+    if not numbers or numbers[-1] - first + 1 == len(numbers):
+        return tensor[first : first + len(numbers)]
+    return tensor[index_tensor(numbers, tensor.device)]

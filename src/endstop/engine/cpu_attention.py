@@ -1,0 +1,96 @@
+"""One step's attention on the CPU: which tokens the kernel takes together."""
+
+import math
+from functools import cache
+from operator import attrgetter
+
+import numpy as np
+import torch
+
+from endstop.contract.model_input import PAGE_TOKENS
+from endstop.engine.attention import Scoring, page_table
+from endstop.engine.sequence import Span, Spans, Tokens
+from endstop.kernels import cpu_attention
+from endstop.kernels.cpu import Array
+
+DTYPES = (torch.float32, torch.bfloat16)
+
+
+class CpuAttention:
+    """Batch-invariant: a token's output is the same bits, whatever else the step holds."""
+
+    def __init__(self, spans: Spans, device: torch.device) -> None:
+        places = np.cumsum([0, *(span.stop - span.start for span in spans)]).tolist()
+        tokens: list[tuple[int, int, int, int]] = []
+        blocks: list[list[int]] = []  # start, stop, shared keys
+        before = spans[0]
+        # In this order, sequences with a common prefix are neighbours.
+        pages = [*map(attrgetter("sequence.pages"), spans)]
+        for number in sorted(range(len(spans)), key=pages.__getitem__):
+            span = spans[number]
+            common, before = _common_keys(before, span), span
+            for offset, slot in enumerate(span.sequence.slots(span.start, span.stop)):
+                position = span.start + offset
+                _join(blocks, len(tokens), position + 1, position if offset else common)
+                tokens.append((places[number] + offset, position, number, slot))
+        self._plan = np.array(tokens, np.int64), np.array(blocks, np.int64), page_table(spans)
+
+    def __call__(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        key_cache: torch.Tensor,
+        value_cache: torch.Tensor,
+        scoring: Scoring,
+    ) -> torch.Tensor:
+        output = torch.empty(1, query.shape[2], query.shape[1], value.shape[3], dtype=torch.float32)
+        new = (
+            np.ascontiguousarray(_array(x)[0].swapaxes(0, 1)) for x in (query.float(), key, value)
+        )
+        self.attend((*new, _array(key_cache), _array(value_cache)), scoring, output.numpy()[0])
+        return output.to(query.dtype)
+
+    def attend(self, arrays: tuple[Array, ...], scoring: Scoring, output: Array) -> None:
+        """`arrays` are the kernel's first five: the query, key and value, and the two caches."""
+        sinks = scoring.sinks
+        cpu_attention.attend(
+            *arrays,
+            *self._plan,
+            float(scoring.scale),
+            scoring.window or 0,
+            float(scoring.softcap or 0),
+            _no_sinks(output.shape[1]) if sinks is None else sinks.float().numpy(),
+            output,
+        )
+
+
+def _common_keys(one: Span[Tokens], two: Span[Tokens]) -> int:
+    """How many positions, from the first, the two keep in the same pages."""
+    pairs = zip(one.sequence.pages, two.sequence.pages, strict=False)
+    count = 0
+    for ours, theirs in pairs:
+        if ours != theirs:
+            break
+        count += PAGE_TOKENS
+    return count
+
+
+def _join(blocks: list[list[int]], token: int, keys: int, common: int) -> None:
+    """Adds a token to the last block if that saves more reads than it loses, or begins a block."""
+    if blocks:
+        start, _, shared = blocks[-1]
+        size, still_shared = token - start, min(shared, common, keys)
+        if size < cpu_attention.BLOCK_TOKENS and size * still_shared > (size - 1) * shared:
+            blocks[-1] = [start, token + 1, still_shared]
+            return
+    blocks.append([token, token + 1, keys])
+
+
+def _array(tensor: torch.Tensor) -> Array:
+    return (tensor if tensor.dtype == torch.float32 else tensor.view(torch.int16)).numpy()
+
+
+@cache
+def _no_sinks(heads: int) -> Array:
+    return np.full(heads, -math.inf, np.float32)
