@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from endstop.backends.completion_builder import CompletionBuilder
@@ -42,12 +42,10 @@ class Admission:
         first_arrival = self._arrivals - first_row
         self._arrivals += len(requests)
 
-        @cache
-        def shared() -> Preparer:
-            context_length = backend.context_length
-            return Preparer(self._checkpoint, context_length, *self._layers, call_params)
+        shared: Preparer | None = None  # by the requests that have no settings of their own
 
         def samples(row: int, request: Request) -> list[Sample]:
+            nonlocal shared
             seed = request.params.seed
             if seed is None and call_params.seed is not None:
                 seed = row_seed(call_params.seed, row)
@@ -58,7 +56,10 @@ class Admission:
             elif request.params.model_fields_set:
                 prepared = self._prepare(backend, request, call_params)
             else:
-                prepared = shared().prepare(request)
+                shared = shared or Preparer(
+                    self._checkpoint, backend.context_length, *self._layers, call_params
+                )
+                prepared = shared.prepare(request)
             return prepared.samples(row, seed, backend.replays_seeds)
 
         async def builders() -> Builders:

@@ -26,7 +26,8 @@ class Call:
     def __init__(self, driver: Driver, streamed: bool, keeps_tokens: bool = False) -> None:
         """With `keeps_tokens`, an outside engine streams, or an abort would lose its reply."""
         self.deltas: deque[Delta] = deque()  # what a stream has yet to yield
-        self.has_news = asyncio.Event()
+        # Those who wait for one. An `asyncio.Event` would take three more calls for each token.
+        self.readers: list[asyncio.Future[None]] = []
         self.first_error: EndstopError | None = None
         self._driver = driver
         self._streamed, self._keeps_tokens = streamed, keeps_tokens
@@ -35,17 +36,19 @@ class Call:
 
     async def run(self, requests: Builders) -> list[Result]:
         """Start a few samples in each turn of the event loop, so that other calls go on."""
-        tasks, started = [], 0
+        tasks: list[asyncio.Task[Result]] = []
+        started = 0
         try:
             async for builders in requests:
                 size = 0
                 for builder in builders:
+                    if tasks:  # the first starts at once, whatever its size
+                        size = size or _SIZE_OF_A_START + _size_of_sample(builder)
+                        started += size
                     if started >= _SIZE_OF_A_TURN:
                         started = 0
                         await asyncio.sleep(0)
                     tasks.append(asyncio.create_task(self._run(builder)))
-                    size = size or _SIZE_OF_A_START + _size_of_sample(builder)
-                    started += size
         except BaseException:
             for task in tasks:
                 task.cancel()
@@ -72,9 +75,14 @@ class Call:
             for task in self._running:
                 task.cancel()
 
+    def wake_readers(self, _: object = None) -> None:
+        while self.readers:
+            if not (reader := self.readers.pop()).done():
+                reader.set_result(None)
+
     def _put(self, delta: Delta) -> None:
         self.deltas.append(delta)
-        self.has_news.set()
+        self.wake_readers()
 
     def _failed(self, error: EndstopError) -> EndstopError:
         self.first_error = self.first_error or error
@@ -110,21 +118,30 @@ class AsyncStream:
 
     def take_ready(self) -> list[Delta]:
         """The deltas that have arrived, without waiting for more."""
-        ready = list(self._call.deltas)
+        ready = [*self._call.deltas]
         self._call.deltas.clear()
         return ready
+
+    def news(self) -> "asyncio.Future[None] | None":
+        """What to await when no delta is ready. At the end it is `None`, or a sample's error."""
+        task = self._task or self._started()
+        if task.done():
+            task.result()
+            if self._call.first_error:
+                raise self._call.first_error
+            return None
+        self._call.readers.append(reader := task.get_loop().create_future())
+        return reader
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Delta:
-        task, call = self._task or self._started(), self._call
+        call = self._call
         while not call.deltas:
-            if task.done():
-                task.result()
-                raise call.first_error or StopAsyncIteration
-            call.has_news.clear()
-            await call.has_news.wait()
+            if (news := self.news()) is None:
+                raise StopAsyncIteration
+            await news
         return call.deltas.popleft()
 
     async def __aenter__(self) -> Self:
@@ -140,7 +157,6 @@ class AsyncStream:
 
     def _started(self) -> "asyncio.Future[list[Result]]":
         if self._task is None:
-            has_news = self._call.has_news  # the callback must not keep `self` alive
             self._task = asyncio.ensure_future(self._run())
-            self._task.add_done_callback(lambda _: has_news.set())
+            self._task.add_done_callback(self._call.wake_readers)
         return self._task

@@ -26,13 +26,20 @@ class PreparedRequest(Request):
 
     def samples(self, request_index: int, seed: int | None, always_seeded: bool) -> list[Sample]:
         """The `n` samples, each with the seed that replays it."""
-        common, indexes = replace(self.sample, request_index=request_index), range(self.resolved.n)
+        count, params = self.resolved.n, self.sample.params
         if self.resolved.beam_width > 1:  # they are the best `n` of one search, which draws nothing
-            return [replace(common, index=index).with_settings(seed=None) for index in indexes]
-        if seed is None and always_seeded and self.resolved.temperature > 0:
-            seed = seeds.fresh_seed()
-        own = [{} if seed is None else {"seed": seeds.sample_seed(seed, i)} for i in indexes]
-        return [replace(common, index=i).with_settings(n=1, **own[i]) for i in indexes]
+            own = [params.model_copy(update={"seed": None})] * count
+        else:
+            if seed is None and always_seeded and self.resolved.temperature > 0:
+                seed = seeds.fresh_seed()
+            seeded = (
+                {} if seed is None else {"seed": seeds.sample_seed(seed, i)} for i in range(count)
+            )
+            own = [params.model_copy(update={"n": 1, **each}) for each in seeded]
+        return [
+            replace(self.sample, params=each, request_index=request_index, index=index)
+            for index, each in enumerate(own)
+        ]
 
 
 class Preparer:
@@ -87,7 +94,7 @@ class Preparer:
             ending_ids=checkpoint.ending_ids(params),
             bad_word_ids=self._bad_word_ids,
             reasoning=reasoning,
-            reply=replace(reply, params=params),
+            reply=reply if params is reply.params else replace(reply, params=params),
         )
         return PreparedRequest(request, params, sample)
 

@@ -1,7 +1,6 @@
 """`CompletionBuilder`: one sample's chunks go in, and deltas and a completion come out."""
 
 import time
-from dataclasses import replace
 from typing import Any
 
 from endstop.contract.completion import Completion, Delta, Timing, TopLogprobs
@@ -25,6 +24,9 @@ class CompletionBuilder:
         self.matcher = StopMatcher(vocabulary, sample.params, state)
         self._columns = TokenColumns([])
         self._seed, self._logprobs_mode = sample.params.seed, sample.params.logprobs_mode
+        # Read once, since a setting is slow to look up, and these are needed at each token.
+        self._top_count = sample.params.logprobs
+        self._prompt_top_count = sample.params.prompt_logprobs
         self._approximate: list[str] = []
         self._last_delta: Delta | None = None
         self._prompt_logprobs: list[float] | None = None
@@ -60,7 +62,7 @@ class CompletionBuilder:
 
     def remainder(self) -> Sample:
         """The sample, with what is recorded as its output so far."""
-        rest = replace(self.sample, output_token_ids=tuple(self._columns.token_ids))
+        rest = self.sample.after(self._columns.token_ids)
         if self._earlier_experts and rest.params.return_routed_experts:  # it has the prompt's
             return rest.with_settings(routed_experts_start=len(rest.prompt_token_ids))
         return rest
@@ -81,22 +83,26 @@ class CompletionBuilder:
 
     def add(self, chunk: Chunk) -> Delta:
         """Keep the chunk's tokens up to the end of the sequence."""
-        params, before = self.sample.params, len(self.matcher.token_ids)
+        matcher, before = self.matcher, len(self.matcher.token_ids)
         try:
-            text = self.matcher.feed(chunk.token_ids)
+            text = matcher.feed(chunk.token_ids)
         except PromptError as error:
             raise EngineError(f"{error} Is the engine serving another model?") from None
-        check_logprobs(chunk, params.logprobs)
+        if self._top_count is not None:
+            check_logprobs(chunk, self._top_count)
         if (earlier := chunk.earlier_experts) is not None and len(earlier):
             end = len(self.sample.prompt_token_ids) + len(self._columns.token_ids) - 1
             self._earlier_experts.append(ExpertRows(end - len(earlier), earlier))
         self._columns.extend(chunk)
-        self._note_time(chunk)
-        if self.matcher.finish_reason:
-            self._columns = self._columns.sliced(0, len(self.matcher.token_ids))
-        if self._prompt_logprobs is None and params.prompt_logprobs is not None:
+        if self._timing.first_token is None:
+            self._note_start(chunk)
+        elif chunk.token_ids:
+            self._timing.last_token = time.monotonic()
+        if matcher.finish_reason and len(matcher.token_ids) < len(self._columns.token_ids):
+            self._columns = self._columns.sliced(0, len(matcher.token_ids))
+        if self._prompt_top_count is not None and self._prompt_logprobs is None:
             self._prompt_logprobs = chunk.prompt_logprobs
-            if params.prompt_logprobs:
+            if self._prompt_top_count:
                 self._prompt_top_logprobs = chunk.prompt_top_logprobs
         if chunk.extra:
             self._extra |= chunk.extra
@@ -104,7 +110,7 @@ class CompletionBuilder:
         if chunk.reseeded:
             self._seed = None
         delta = self._delta(text, before)
-        if self.matcher.finish_reason:
+        if matcher.finish_reason:
             self._last_delta = delta
         return delta
 
@@ -155,34 +161,31 @@ class CompletionBuilder:
             data["routed_experts"] = rows.to_dict()
         return data
 
-    def _note_time(self, chunk: Chunk) -> None:
+    def _note_start(self, chunk: Chunk) -> None:
         """A lease begins with a chunk that has no tokens."""
         timing, now = self._timing, time.monotonic()
-        if timing.first_token is None:
-            timing.started = chunk.started_at or timing.started or now
+        timing.started = chunk.started_at or timing.started or now
         if chunk.token_ids:
-            timing.first_token, timing.last_token = timing.first_token or now, now
+            timing.first_token = timing.last_token = now
 
     def _delta(self, text: str, start: int) -> Delta:
-        columns, top_count = self._columns, self.sample.params.logprobs
+        columns = self._columns
         stop = len(self.matcher.token_ids)  # it may be holding the last few back
-        return Delta(
-            text=text,
-            token_ids=columns.token_ids[start:stop],
-            logprobs=None if top_count is None else (columns.logprobs or [])[start:stop],
-            top_logprobs=(columns.top_logprobs or [])[start:stop] if top_count else None,
-            request_index=self.sample.request_index,
-            index=self.sample.index,
-            logprobs_mode=self._logprobs_mode,
-            approximate=self._approximate[:],
-            inserted=columns.inserted_positions(start) if columns.inserted else [],
-        )
+        delta = Delta(text=text, token_ids=columns.token_ids[start:stop])
+        delta.request_index, delta.index = self.sample.request_index, self.sample.index
+        delta.logprobs_mode = self._logprobs_mode
+        delta.approximate += self._approximate
+        if self._top_count is not None:
+            delta.logprobs = (columns.logprobs or [])[start:stop]
+        if self._top_count:
+            delta.top_logprobs = (columns.top_logprobs or [])[start:stop]
+        if columns.inserted:
+            delta.inserted = columns.inserted_positions(start)
+        return delta
 
 
-def check_logprobs(chunk: Chunk, top_count: int | None) -> None:
+def check_logprobs(chunk: Chunk, top_count: int) -> None:
     """`top_count` is the request's `logprobs`."""
-    if top_count is None:
-        return
     count, given = len(chunk.token_ids), len(chunk.logprobs or ())
     advice = "Check that the engine has logprobs turned on."
     if given != count:

@@ -149,7 +149,8 @@ async def continuation(
         if interrupted and derives_seeds and own_seed is not None:
             seed = resume_seed(own_seed, len(output))
         start = leg_start = len(output)
-        rest = replace(sample, output_token_ids=tuple(output)).with_settings(seed=seed)
+        rest = sample.after(output)
+        rest = rest if seed == own_seed else rest.with_settings(seed=seed)
         # A seed that still replays must meet the same legs as it would with no failure.
         strict = job.strict or (seed is not None and seed == own_seed)
         if job.grammar and output:

@@ -117,6 +117,7 @@ class Driver:
         """Until the sample ends or the engine aborts it. The last delta is left to `run`."""
         grammar_verdicts = [*job.grammar.verdicts] if job.grammar else []
         grammar_verdicts += job.sample.reply.verdicts if job.sample.reply else ()
+        lora, matcher = job.sample.lora, builder.matcher
         async with aclosing(in_phases(self._backend, job)) as chunks:
             async for chunk in chunks:
                 if chunk.verdicts or grammar_verdicts:
@@ -125,11 +126,11 @@ class Driver:
                     grammar_verdicts = []
                 if chunk.kept_sets and None in chunk.kept_sets:
                     self._act_on(_TOO_MANY_KEPT, builder)
-                if lora := job.sample.lora:  # engines report the version of the base weights
+                if lora:  # engines report the version of the base weights
                     chunk.extra.pop("weight_versions", None)
                     chunk.weight_versions = [lora.version] * len(chunk.token_ids)
                 delta = builder.add(chunk)
-                if builder.matcher.finish_reason:
+                if matcher.finish_reason:
                     return
                 if sink and delta.token_ids:
                     sink(delta)

@@ -106,7 +106,7 @@ async def _parts(backend: Backend, job: Job, watch: _ReasoningWatch) -> AsyncGen
                 watch.follow(token)
             output += watch.closer_ids
             yield _inserted(watch.closer_ids)
-        rest, planned = replace(sample, output_token_ids=tuple(output)), True
+        rest, planned = sample.after(output), True
         if seed is not None and not backend.replays_seeds:  # or it would draw the same noise again
             rest = rest.with_settings(seed=resume_seed(seed, len(output)))
         job = replace(job, sample=rest)
@@ -120,7 +120,7 @@ def _inserted(token_ids: list[int]) -> Chunk:
 async def _check_grammar_allows(job: Job, output: list[int], closer_ids: list[int]) -> None:
     if job.grammar:
         await job.grammar.catch_up(output)
-        cursor = job.grammar.cursor(replace(job.sample, output_token_ids=tuple(output)))
+        cursor = job.grammar.cursor(job.sample.after(output))
         if not all(map(cursor.try_consume, closer_ids)):
             raise SamplingError(
                 "thinking_budget is spent, but the constraint does not let the reasoning close. "

@@ -56,7 +56,8 @@ def is_neutral(name: str, value: Any) -> bool:
 
 def is_in_use(params: SamplingParams, *kinds: Kind) -> bool:
     """Whether any setting of these kinds has an effect."""
-    return not all(is_neutral(name, getattr(params, name)) for name in settings_of_kind(*kinds))
+    given = params.model_fields_set.intersection(settings_of_kind(*kinds))
+    return bool(given) and not all(is_neutral(name, getattr(params, name)) for name in given)
 
 
 def _stacked(layers: Sequence[SamplingParams]) -> dict[str, Any]:

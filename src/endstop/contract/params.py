@@ -162,12 +162,14 @@ class SamplingParams(BaseModel):
 
     def given(self) -> dict[str, Any]:
         """The settings that this layer gives. `SamplingParams(**p.given()) == p`."""
-        names = self.model_fields_set
-        return {name: value for name, value in self.__dict__.items() if name in names}
+        all_values = self.__dict__
+        return {name: all_values[name] for name in sorted(self.model_fields_set, key=_PLACE_OF)}
 
     @property
     def constraint(self) -> str | None:
         """The name of the constraint setting in use."""
+        if self.model_fields_set.isdisjoint(CONSTRAINTS):
+            return None
         return next((name for name in CONSTRAINTS if getattr(self, name) is not None), None)
 
     def __repr_args__(self) -> Iterable[tuple[str, Any]]:
@@ -182,7 +184,8 @@ class SamplingParams(BaseModel):
             raise SettingError(
                 f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}). Lower it."
             )
-        constraints = [name for name in CONSTRAINTS if name in self.model_fields_set]
+        given = self.model_fields_set
+        constraints = [name for name in CONSTRAINTS if name in given]
         if len(constraints) > 1:
             raise SettingError(f"Give only one of {' and '.join(constraints)}.")
         for name in self.extra or ():
@@ -196,6 +199,7 @@ def settings_of_kind(*kinds: Kind) -> tuple[str, ...]:
 
 
 SETTINGS = tuple(SamplingParams.model_fields)
+_PLACE_OF = {name: place for place, name in enumerate(SETTINGS)}.__getitem__
 KINDS = {
     name: next(each for each in field.metadata if isinstance(each, Kind))
     for name, field in SamplingParams.model_fields.items()
@@ -214,6 +218,8 @@ ParamsLike = SamplingParams | Mapping[str, Any] | None
 
 def as_params(params: ParamsLike, /, **settings: Any) -> SamplingParams:
     """One layer from a `SamplingParams` or a mapping, with `settings` replacing its values."""
+    if params is None and not settings:
+        return _no_settings()
     if isinstance(params, SamplingParams):
         if not settings:
             return params
@@ -221,6 +227,11 @@ def as_params(params: ParamsLike, /, **settings: Any) -> SamplingParams:
     elif not isinstance(params, Mapping | None):
         raise SettingError(f"params should be a SamplingParams or a dict, not {quote(params)}.")
     return SamplingParams(**_given(params or {}) | _given(settings))
+
+
+@cache
+def _no_settings() -> SamplingParams:
+    return SamplingParams()
 
 
 def _given(settings: Mapping[str, Any]) -> dict[str, Any]:

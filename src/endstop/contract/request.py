@@ -8,7 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from endstop.contract.errors import PromptError, SettingError
 from endstop.contract.names import quote
-from endstop.contract.params import ParamsLike, SamplingParams, as_params
+from endstop.contract.params import ParamsLike, as_params
 from endstop.contract.values import Switch, plain
 
 Messages = Sequence[Mapping[str, Any]]
@@ -87,5 +87,4 @@ def as_requests(prompts: Prompts) -> list[Request]:
     items = [plain(item) for item in given]
     if items and (isinstance(items[0], Number) or is_message(items[0])):
         items = [items]
-    no_settings = SamplingParams()
-    return [item if isinstance(item, Request) else Request(item, no_settings) for item in items]
+    return [item if isinstance(item, Request) else Request(item) for item in items]

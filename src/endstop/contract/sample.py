@@ -47,6 +47,11 @@ class Sample:
     def with_settings(self, **settings: Any) -> Self:
         return replace(self, params=self.params.model_copy(update=settings))
 
+    def after(self, output: Sequence[int]) -> Self:
+        """With this as its output so far."""
+        ids = tuple(output)
+        return self if ids == self.output_token_ids else replace(self, output_token_ids=ids)
+
     @property
     def max_tokens(self) -> int:
         """The budget, counting the tokens already generated."""

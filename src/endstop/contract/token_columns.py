@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
 from itertools import groupby
+from operator import attrgetter
 from typing import Any, Self
 
 from endstop.contract.completion import TopLogprobs
@@ -33,13 +34,14 @@ class TokenColumns:
 
     def extend(self, later: "TokenColumns") -> None:
         """Where only one side has a column, the other side's entries are `None`."""
-        before = len(self.token_ids)
-        for name in _COLUMNS:
-            ours, theirs = getattr(self, name), getattr(later, name)
-            if ours:
-                ours += theirs or [None] * len(later.token_ids)
-            elif theirs:
-                setattr(self, name, [*[None] * before, *theirs])
+        all_ours, all_theirs = _beside_the_ids(self), _beside_the_ids(later)
+        if any(all_ours) or any(all_theirs):
+            for name, ours, theirs in zip(_COLUMNS[1:], all_ours, all_theirs, strict=True):
+                if ours:
+                    ours += theirs or [None] * len(later.token_ids)
+                elif theirs:
+                    setattr(self, name, [*[None] * len(self.token_ids), *theirs])
+        self.token_ids += later.token_ids
 
     def inserted_positions(self, start: int = 0) -> list[int]:
         flags = self.inserted or []
@@ -64,3 +66,4 @@ class TokenColumns:
 
 
 _COLUMNS = [each.name for each in fields(TokenColumns)]
+_beside_the_ids = attrgetter(*_COLUMNS[1:])

@@ -17,20 +17,21 @@ class Bans:
         self._sample = job.sample
         self.vocab_size = vocab_size
         self._cursor = job.grammar.cursor(job.sample) if job.grammar else None
+        self._are_over = self._bans_no_more()
 
     def take(self, token_ids: list[int]) -> int:
         """Add tokens to the output up to the first banned one, and return how many that was."""
-        sample, before = self._sample, len(self.output)
-        rejected = []
-        if not (self._cursor or sample.bad_word_ids) and sample.may_stop(self.output):
+        if self._are_over:
             self.output += token_ids
-        else:
-            for token in token_ids:
-                if not self._advance(token):
-                    rejected.append(token)
-                    break
-                self.output.append(token)
+            return len(token_ids)
+        before, rejected = len(self.output), []
+        for token in token_ids:
+            if not self._advance(token):
+                rejected.append(token)
+                break
+            self.output.append(token)
         self.rejected[:] = rejected if len(self.output) > before else self.rejected + rejected
+        self._are_over = self._bans_no_more()
         return len(self.output) - before
 
     async def take_in_turns(self, token_ids: list[int]) -> int:
@@ -57,6 +58,10 @@ class Bans:
         if not mask.any():
             raise SamplingError(ALL_BANNED)
         return mask
+
+    def _bans_no_more(self) -> bool:
+        sample = self._sample
+        return not (self._cursor or sample.bad_word_ids) and sample.may_stop(self.output)
 
     def _advance(self, token: int) -> bool:
         if self._sample.forced_token_ids:  # a banned one is scored all the same

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal, Self
 
 from endstop.contract.model_input import ModelInput
@@ -203,8 +204,13 @@ class Dialect:
         if params.seed is not None:
             values["seed"] = params.seed % self.seed_modulus
         spelled = {
-            entry.field: list(value) if isinstance(value, tuple) else value
-            for name, entry in self.settings.items()
-            if entry.field and (value := values[name]) not in (None, (), {})
+            spelling: list(value) if isinstance(value, tuple) else value
+            for name, spelling in self._spellings.items()
+            if (value := values[name]) is not None and (value or value not in ((), {}))
         }
         return spelled | dict(self.greedy) if params.temperature == 0 else spelled
+
+    @cached_property
+    def _spellings(self) -> dict[str, str]:
+        """Of the settings that are ever sent."""
+        return {name: entry.field for name, entry in self.settings.items() if entry.field}

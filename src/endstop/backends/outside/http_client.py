@@ -48,16 +48,16 @@ class HttpClient:
         self._anchors_opened = 0
         self._background: set[asyncio.Task[None]] = set()
         # For the health check: when the server last sent anything, and all that waits for it.
-        self._last_heard = 0.0
+        self.last_heard = 0.0
         self._awaiting_head: set[asyncio.Timeout] = set()
         self._awaiting_body: dict[aiohttp.StreamReader, asyncio.TimerHandle] = {}
         raise_open_file_limit()
 
     async def json(self, route: str, body: Any = None, headers: _Headers = None) -> Any:
         """GET, or POST if there is a body."""
-        async with self._reply(route, body, headers) as content:
+        async with self.reply(route, body, headers) as content:
             data = await content.read()
-        return self.errors.checked(self._decode(data)) if data.strip() else None
+        return self.errors.checked(self.decode(data)) if data.strip() else None
 
     async def optional(self, route: str, body: Any = None) -> Any:
         """The same for a route that the server may lack, which gives `None`."""
@@ -69,35 +69,18 @@ class HttpClient:
             raise
 
     async def text(self, route: str, body: Any = None) -> str:
-        async with self._reply(route, body) as content:
+        async with self.reply(route, body) as content:
             return (await content.read()).decode(errors="replace")
 
-    async def events(
-        self, route: str, body: Any, done: Any = None, headers: _Headers = None
-    ) -> AsyncGenerator[Iterator[Any], None]:
-        """Yield the events of each network read. Closing the generator drops the connection.
-
-        `done`, if given, stands for the closing `[DONE]`.
-        """
-        async with self._reply(route, body, headers) as content:
-            pending = b""
+    async def events(self, route: str, body: Any) -> AsyncGenerator[Iterator[Any], None]:
+        """Yield the events of each network read. Closing the generator drops the connection."""
+        async with self.reply(route, body) as content:
+            stream = EventStream(self)
             while data := await content.readany():
-                self._last_heard = time.monotonic()
-                *lines, pending = (pending + data).split(b"\n")
-                yield self._events_in(lines, done)
-            if pending.startswith(b"{"):  # a server that ignores `stream`, as vLLM 0.18 does
-                yield iter([self.errors.checked(self._decode(pending))])
+                yield stream.events_in(data)
+            yield stream.events_in(b"")
 
-    def _events_in(self, lines: list[bytes], done: Any) -> Iterator[Any]:
-        """One at a time: a list of thousands would set off the garbage collector."""
-        for line in lines:
-            if line.startswith((b"data: {", b"data:{")):
-                event = self._decode(line[5:])
-                yield self.errors.checked(event) if b'"error"' in line else event
-            elif done is not None and line.startswith((b"data: [DONE]", b"data:[DONE]")):
-                yield done
-
-    def _decode(self, data: bytes) -> Any:
+    def decode(self, data: bytes) -> Any:
         try:
             return msgspec.json.decode(data)
         except ValueError:  # Python servers write NaN and Infinity, and llama.cpp broken UTF-8
@@ -114,10 +97,10 @@ class HttpClient:
         try:
             await asyncio.wait_for(self.json("/v1/models"), seconds)
         except EngineError:
-            if self._last_heard < asked:
+            if self.last_heard < asked:
                 raise
         except TimeoutError:
-            if self._last_heard < asked:
+            if self.last_heard < asked:
                 self.time_out_all()
                 raise self._timed_out() from None
 
@@ -134,7 +117,7 @@ class HttpClient:
         A restart closes every connection, so while the number stays the same there was none.
         """
         try:
-            async with self._reply("/v1/models", None, anchored=True) as content:
+            async with self.reply("/v1/models", None, anchored=True) as content:
                 await content.read()
         except EngineError as error:
             if error.status is None:  # any answer will do
@@ -204,7 +187,7 @@ class HttpClient:
                 self._awaiting_head.discard(deadline)
 
     @asynccontextmanager
-    async def _reply(
+    async def reply(
         self, route: str, body: Any, headers: _Headers = None, anchored: bool = False
     ) -> AsyncIterator[aiohttp.StreamReader]:
         """The body of a request that succeeded. Leaving before its end drops the connection."""
@@ -219,7 +202,7 @@ class HttpClient:
             if response is None or response.status == 408:
                 # The server had just closed a pooled connection, as llama.cpp does after a stream.
                 response = await self._send(route, data, headers, anchored)
-            self._last_heard = time.monotonic()
+            self.last_heard = time.monotonic()
             self._watch(response.content)
             try:
                 if response.status >= 300:
@@ -250,3 +233,39 @@ class HttpClient:
 
     def _timed_out(self) -> EngineUnavailableError:
         return self.unavailable("did not answer in time. Check its log, or raise timeout.")
+
+
+class EventStream:
+    """Finds the server-sent events in a reply's body, however the network cuts it."""
+
+    DONE = object()  # stands for the closing `[DONE]`
+
+    def __init__(self, http: HttpClient, shows_done: bool = False) -> None:
+        self._http, self._shows_done, self._pending = http, shows_done, b""
+
+    def events_in(self, data: bytes) -> Iterator[Any]:
+        """Those that one read completes. The body's end is an empty read.
+
+        One at a time: a list of thousands would set off the garbage collector.
+        """
+        http = self._http
+        http.last_heard = time.monotonic()
+        lines = (self._pending + data).split(b"\n")
+        self._pending = lines.pop()
+        for line in lines:
+            if not line:
+                continue
+            if line.startswith((b"data: {", b"data:{")):
+                yield http.errors.checked(http.decode(line[5:]))
+            elif self._shows_done and line.startswith((b"data: [DONE]", b"data:[DONE]")):
+                yield self.DONE
+        # A server may ignore `stream`, as vLLM 0.18 does.
+        if not data and self._pending.startswith(b"{"):
+            yield http.errors.checked(http.decode(self._pending))
+
+
+async def skip_the_rest(content: aiohttp.StreamReader) -> None:
+    """A reply that is read to its end frees its connection."""
+    with suppress(aiohttp.ClientError, OSError):
+        while await content.readany():
+            pass

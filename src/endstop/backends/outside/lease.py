@@ -43,6 +43,10 @@ class OutsideLease(Lease):
         self._planner = planner_for(self._dialect, job, connection.options.always_stream)
         self._bans = Bans(job, connection.checkpoint.model_vocab_size)
         self.rejected = self._bans.rejected
+        # Read once, since a setting is slow to look up, and these are needed at each token.
+        params = job.sample.params
+        self._top_count, self._wants_kept_sets = params.logprobs, params.return_kept_sets
+        self._wants_experts = params.return_routed_experts
 
     async def review(self) -> list[Verdict]:
         return list(review(self._dialect, self.job, self._mode))
@@ -61,11 +65,12 @@ class OutsideLease(Lease):
                 async for chunk in chunks:
                     weights.chunks_read += 1
                     failure = self._read(chunk, leg)
-                    kept = await bans.take_in_turns(chunk.token_ids)
+                    ids = chunk.token_ids
+                    kept = await bans.take_in_turns(ids) if self.job.grammar else bans.take(ids)
                     if chunk.extra or weights.assumed_version:
                         may_assume = unclear_updates == weights.unclear_updates
                         self._label(chunk, leg, start, version_at_start, may_assume)
-                    if kept < len(chunk.token_ids):
+                    if kept < len(ids):
                         yield chunk.head(kept)
                         return
                     yield chunk
@@ -96,25 +101,22 @@ class OutsideLease(Lease):
         """Rubbish is caught inside the lease, so that a pool can go to another replica."""
         if self._weights.why_broken:
             raise engine_fault(self._weights.why_broken)
-        params, failure = self.job.sample.params, None
-        if (
-            params.return_routed_experts
-            and chunk.token_ids
-            and not (chunk.routed_experts or chunk.aborted)
-        ):
+        failure = None
+        if self._wants_experts and chunk.token_ids and not (chunk.routed_experts or chunk.aborted):
             raise engine_fault(
                 "The engine did not give each token's routed experts. Check its log."
             )
         if leg.order:
-            failure = read_records(chunk, params)
-        elif params.return_kept_sets:
+            failure = read_records(chunk, self.job.sample.params)
+        elif self._wants_kept_sets:
             read_masks(chunk, leg, self._bans.vocab_size)
-        if not leg.order and NO_MASS in (chunk.logprobs or ()):  # vLLM writes NaN so too
+        if chunk.logprobs and not leg.order and NO_MASS in chunk.logprobs:  # vLLM writes NaN so too
             raise SamplingError(
                 "The engine sampled a token with no probability, as it does from NaN logits. "
                 "Check the weights, and restart it, since its KV cache may hold NaN too."
             )
-        check_logprobs(chunk, params.logprobs)
+        if self._top_count is not None:
+            check_logprobs(chunk, self._top_count)
         self._connection.check_ids(chunk.token_ids)
         return failure
 

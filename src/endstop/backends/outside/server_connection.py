@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
-from contextlib import aclosing, contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from pydantic import PositiveFloat
@@ -11,7 +11,7 @@ from endstop.backends.expected import Restart, ServedModel
 from endstop.backends.options import parse_options
 from endstop.backends.outside.connection import CommonOptions, Connection, likeliest
 from endstop.backends.outside.dialect import Leg
-from endstop.backends.outside.http_client import HttpClient
+from endstop.backends.outside.http_client import EventStream, HttpClient, skip_the_rest
 from endstop.backends.outside.http_options import HttpOptions
 from endstop.backends.outside.workers import ask_workers
 from endstop.backends.protocol import Opening
@@ -45,7 +45,8 @@ class Reading:
 
     def __init__(self, leg: Leg) -> None:
         self.leg = leg
-        self.top_count = leg.params.logprobs
+        self.top_count, self.prompt_top_count = leg.params.logprobs, leg.params.prompt_logprobs
+        self.wants_masks = leg.params.return_kept_sets
         self.seen = 0
         self.finished = False
         self._begin_chunk()
@@ -59,7 +60,8 @@ class Reading:
         self.logprobs: list[float] = []
         self.top_logprobs: list[TopLogprobs] = []
         self.masks: list[KeptSet] = []
-        self.chunk = Chunk([], self.logprobs, self.top_logprobs, kept_sets=self.masks)
+        self.chunk = Chunk([], self.logprobs, self.top_logprobs)
+        self.chunk.kept_sets = self.masks
 
     def add_openai_logprobs(self, logprobs: dict[str, Any]) -> None:
         """From /v1/completions on a server that was asked to name tokens as `token_id:N`."""
@@ -87,7 +89,6 @@ class ServerConnection(Connection):
     other_routes: tuple[str, ...] = ()  # that `start` may choose instead
     options: ServerOptions
     is_routed = False  # whether the URL is a router's
-    _DONE = object()
 
     def __init__(self, opening: Opening) -> None:
         if opening.url is None:
@@ -222,28 +223,24 @@ class ServerConnection(Connection):
                     self.read(await self.http.json(route, payload, headers), reading)
                     reading.finished = True
                 else:
-                    reads = self.http.events(route, payload, self._DONE, headers)
-                    async with aclosing(reads):
-                        async for events in reads:
-                            self._read_events(events, reading)
+                    async with self.http.reply(route, payload, headers) as content:
+                        stream = EventStream(self.http, shows_done=True)
+                        while True:
+                            data = await content.readany()
+                            for event in stream.events_in(data):
+                                if event is not EventStream.DONE:
+                                    self.read(event, reading)
+                                elif not reading.finished:
+                                    self.read_done(reading)
                             if reading.finished:
                                 break
+                            if not data:
+                                what = "closed a stream before its end. Check its log."
+                                raise self.http.unavailable(what)
                             if reading.chunk.token_ids:
                                 yield reading.take()
-                        if not reading.finished:
-                            what = "closed a stream before its end. Check its log."
-                            raise self.http.unavailable(what)
-                        with suppress(EngineUnavailableError):
-                            async for _ in reads:  # a reply read to its end frees its connection
-                                pass
+                        await skip_the_rest(content)
         finally:
             if not reading.finished:
                 self.abandon(payload)
         yield reading.chunk
-
-    def _read_events(self, events: Iterator[Any], reading: Reading) -> None:
-        for event in events:
-            if event is not self._DONE:
-                self.read(event, reading)
-            elif not reading.finished:
-                self.read_done(reading)

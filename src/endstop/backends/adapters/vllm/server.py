@@ -234,7 +234,7 @@ class Server(ServerConnection):
         chunk, top_count = reading.chunk, reading.top_count
         for choice in event["choices"]:
             chunk.token_ids += choice["token_ids"] or ()
-            if reading.leg.params.return_kept_sets:
+            if reading.wants_masks:
                 reading.masks += choice.get("sampling_mask") or ()
             logprobs = choice.get("logprobs")
             if logprobs and "content" not in logprobs:
@@ -254,7 +254,7 @@ class Server(ServerConnection):
                 if reading.leg.params.return_routed_experts and "routed_experts" in chunk.extra:
                     npy_file = io.BytesIO(base64.b64decode(chunk.extra.pop("routed_experts")))
                     add_routed_experts(chunk, reading.leg, np.load(npy_file))
-            if (count := reading.leg.params.prompt_logprobs) is not None:
+            if (count := reading.prompt_top_count) is not None:
                 rows = (event.get("prompt_logprobs") or choice["prompt_logprobs"])[1:]
                 values = [{int(t): each["logprob"] for t, each in row.items()} for row in rows]
                 add_prompt_logprobs(chunk, reading.leg, values, count)
