@@ -3,9 +3,9 @@
 import asyncio
 import json
 import re
+import secrets
 import sys
 import time
-import uuid
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -30,7 +30,7 @@ class Accounting:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         started, given = time.monotonic(), Headers(scope=scope).get(ID_HEADERS[0], "")
-        request_id = given if _GIVEN_ID.fullmatch(given) else f"req_{uuid.uuid4().hex}"
+        request_id = given if _GIVEN_ID.fullmatch(given) else f"req_{secrets.token_hex(16)}"
         status, is_streaming = _CLIENT_LEFT, False
 
         async def watched_send(message: Message) -> None:
@@ -49,6 +49,8 @@ class Accounting:
             elif status == _CLIENT_LEFT:
                 await ErrorResponse(error)(scope, receive, watched_send)
 
+        # No layer within has anything to do in the middle of a stream, and each costs a call.
+        scope["send_mid_stream"] = send
         try:
             await self._app(scope, receive, watched_send)
         except asyncio.CancelledError:  # only by the server, at the end of its drain
@@ -57,6 +59,7 @@ class Accounting:
         except Exception as error:
             await fail(error)
         finally:
+            del scope["send_mid_stream"]  # it holds the scope, and the cycle would keep the body
             route = getattr(scope.get("route"), "path", "other")  # never a client's own text
             seconds = time.monotonic() - started
             self._metrics.requests.labels(route, status).observe(seconds)

@@ -59,8 +59,8 @@ FOR_THE_ADMIN: dict[str, Any] = {"dependencies": [Depends(needs_admin_key)]}
 
 def _has(headers: Headers, key: str | None) -> bool:
     """As OpenAI's clients send it, or Anthropic's."""
+    if not key:
+        return False
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
     given = [bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-    return bool(key) and any(
-        hmac.compare_digest(each.encode("latin-1"), (key or "").encode()) for each in given
-    )
+    return any(hmac.compare_digest(each.encode("latin-1"), key.encode()) for each in given)

@@ -1,8 +1,10 @@
 """What replies are made of, whether it comes from an LLM or from the wire."""
 
 from collections.abc import Iterable
-from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from endstop.backends.outside.connection import NO_MASS
 from endstop.contract.completion import Completion, Delta, TopLogprobs
@@ -14,31 +16,38 @@ from endstop.contract.token_columns import TokenColumns, VersionRange
 DETAILS = ("seed", "grammar_complete", "approximate", "logprobs_mode")
 
 
-@dataclass(slots=True)
-class ChoiceDelta(TokenColumns):
-    """The next text and tokens of one choice, and at the end why it finished."""
+class ChoiceDelta(Struct, gc=False):
+    """The next text and tokens of one choice, and at the end why it finished.
 
-    _: KW_ONLY
+    One is made for each token of a stream, and a `Struct` is far cheaper than a dataclass.
+    """
+
+    token_ids: list[int]
     prompt_index: int
     index: int
     text: str
+    logprobs: list[float] | None = None
+    top_logprobs: list[TopLogprobs] | None = None
     finish_reason: str | None = None
     stop_reason: str | int | None = None
-    details: dict[str, Any] = field(default_factory=dict)
+    details: dict[str, Any] = {}
     prompt_logprobs: list[TopLogprobs] | None = None  # each with its own token's among them
     message: Message | None = None  # what it adds to a chat's
     version_ranges_at_end: list[VersionRange] | None = None
 
     @classmethod
     def of(cls, part: Delta | Completion, is_chat: bool = False) -> "ChoiceDelta":
-        columns = part.token_ids, part.logprobs, part.top_logprobs
-        delta = cls(*columns, prompt_index=part.request_index, index=part.index, text=part.text)
-        delta.message = part.message if is_chat else None
+        delta = cls(part.token_ids, part.request_index, part.index, part.text)
+        delta.logprobs, delta.top_logprobs = part.logprobs, part.top_logprobs
+        if is_chat:
+            delta.message = part.message
         whole = part.completion if isinstance(part, Delta) else part
         if whole is None:
             # Each delta says it, since a client may close the stream before the last.
-            delta.details = details_of(part) if part.approximate else {}
-            delta.details |= {"inserted": part.inserted} if part.inserted else {}
+            if part.approximate:
+                delta.details = details_of(part)
+            if part.inserted:
+                delta.details["inserted"] = part.inserted
             return delta
         delta.finish_reason, delta.stop_reason = whole.finish_reason, whole.stop_reason
         delta.details, delta.version_ranges_at_end = details_of(whole), whole.weight_versions
@@ -53,20 +62,36 @@ class ChoiceDelta(TokenColumns):
             delta.prompt_logprobs = [{token: row[token]} | row for token, row in rows]
         return delta
 
+    @property
+    def columns(self) -> TokenColumns:
+        return TokenColumns(self.token_ids, self.logprobs, self.top_logprobs)
+
     def choice_fields(self, index: int) -> dict[str, Any]:
         """What a choice has on every route."""
-        ending = {"finish_reason": self.finish_reason, "stop_reason": self.stop_reason}
-        return {"index": index, "logprobs": None, **ending, **self.details}
+        return {
+            "index": index,
+            "logprobs": None,
+            "finish_reason": self.finish_reason,
+            "stop_reason": self.stop_reason,
+            **self.details,
+        }
 
     def wire_prompt_logprobs(self) -> list[Any]:
         """vLLM's layout, where the first token has none."""
         rows = self.prompt_logprobs or ()
         return [None, *({str(t): {"logprob": value} for t, value in row.items()} for row in rows)]
 
+    def head(self, count: int) -> "ChoiceDelta":
+        """With only the first `count` tokens."""
+        kept = self.columns.sliced(0, count)
+        return replace(
+            self, token_ids=kept.token_ids, logprobs=kept.logprobs, top_logprobs=kept.top_logprobs
+        )
+
     def emptied(self) -> "ChoiceDelta":
         """Without its output, for a request that only echoes the prompt."""
         finish_reason = self.finish_reason and "length"
-        return replace(self.sliced(0, 0), text="", finish_reason=finish_reason, stop_reason=None)
+        return replace(self.head(0), text="", finish_reason=finish_reason, stop_reason=None)
 
 
 def details_of(source: object) -> dict[str, Any]:

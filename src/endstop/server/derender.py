@@ -174,9 +174,8 @@ class _Derenderer:
             raise SettingError("The generate response has a token id outside the vocabulary.")
         if matcher.state.ended and (params.stop_scope == "answer" or params.repetition_detection):
             # The engine was not told of this end, and may have run past it.
-            return delta.sliced(
-                0, max(0, len(matcher.token_ids) - len(saved.undecided if saved else ()))
-            )
+            undecided = len(saved.undecided if saved else ())
+            return delta.head(max(0, len(matcher.token_ids) - undecided))
         return delta
 
     def _read_message(self, delta: ChoiceDelta, choice: bodies.GeneratedChoice) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
 
@@ -10,7 +9,6 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from endstop.contract.completion import Completion, Delta
 from endstop.off_loop import LARGE, off_loop
 from endstop.prepare import PreparedRequest
 from endstop.server.bodies import Streamable
@@ -23,6 +21,7 @@ from endstop.server.repeats import check_repeats, prompt_repeats
 from endstop.server.reply_format import Encode, ReplyFormat
 
 STALLED_READER_SECONDS = 60.0
+_BODY = "http.response.body"
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
@@ -41,6 +40,7 @@ class Generation(Response):
         self._requests, self._params = requests, requests[0].resolved
         self._prompt_repeats = prompt_repeats(body, self._params)
         check_repeats(self._prompt_repeats * self._params.n * reply_format.prompt_tokens)
+        self._size_of_a_token = 1 + (self._params.logprobs or 0)
         self._begun: set[tuple[int, int]] = set()
         self._started = False
         self._sending_since: float | None = None
@@ -62,16 +62,23 @@ class Generation(Response):
         return since is not None and time.monotonic() - since > STALLED_READER_SECONDS
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        whole, requests = b"", self._requests
+        data, requests, send_more = b"", self._requests, scope.get("send_mid_stream", send)
         if session_id := Headers(scope=scope).get("x-session-id"):
             requests = [kept_with(session_id, each) for each in requests]
+        write = self._events if self._is_streamed else self._whole
         try:
             async with aclosing(self._source.parts(requests, self._is_streamed)) as ready:
                 async for parts in ready:
-                    if self._is_streamed:
-                        await self._send(send, await self._written(self._events, parts))
+                    if self._size_of(parts) < LARGE:
+                        data = write(parts, encoded)
                     else:
-                        whole = await self._written(self._whole, parts)
+                        data = await off_loop(partial(write, parts, encoded_in_pieces))
+                    if self._started:
+                        self._sending_since = time.monotonic()
+                        await send_more({"type": _BODY, "body": data, "more_body": True})
+                        self._sending_since = None
+                    elif self._is_streamed:
+                        await self._send(send, data)
         except Exception as error:
             if self._started:
                 await self._send(send, self._format.failure(error), more=False)
@@ -81,28 +88,27 @@ class Generation(Response):
         if self._is_streamed:
             await self._send(send, self._format.ending(encoded), more=False)
         else:
-            await json_response(whole)(scope, receive, send)
+            await json_response(data)(scope, receive, send)
 
-    async def _written(self, write: Callable[[Parts, Encode], bytes], parts: Parts) -> bytes:
-        """Off the event loop, if there is much to write."""
-        size, for_a_token = 0, 1 + (self._params.logprobs or 0)
+    def _size_of(self, parts: Parts) -> int:
+        """Of the work of writing them."""
+        size = 0
         for part in parts:
-            size += 1 + len(part.token_ids) * for_a_token
+            size += 1 + len(part.token_ids) * self._size_of_a_token
             if self._prompt_repeats and (part.request_index, part.index) not in self._begun:
                 self._begun.add((part.request_index, part.index))
                 size += len(self._requests[part.request_index].prompt) * self._prompt_repeats
-        if size < LARGE:
-            return write(parts, encoded)
-        return await off_loop(partial(write, parts, encoded_in_pieces))
+        return size
 
     def _whole(self, parts: Parts, encode: Encode) -> bytes:
-        return encode(self._format.whole(map(self._delta_of, parts)))
+        is_chat = self._format.is_chat
+        return encode(self._format.whole(ChoiceDelta.of(part, is_chat) for part in parts))
 
     def _events(self, parts: Parts, encode: Encode) -> bytes:
-        return b"".join([self._format.events(self._delta_of(part), encode) for part in parts])
-
-    def _delta_of(self, part: Delta | Completion) -> ChoiceDelta:
-        return ChoiceDelta.of(part, self._format.is_chat)
+        events, reply_format = [], self._format
+        for part in parts:
+            events.append(reply_format.events(ChoiceDelta.of(part, reply_format.is_chat), encode))
+        return b"".join(events)
 
     async def _send(self, send: Send, data: bytes, more: bool = True) -> None:
         """The headers wait for the first token, so that a refusal gets a status of its own."""
@@ -110,5 +116,5 @@ class Generation(Response):
             self._started = True
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         self._sending_since = time.monotonic()
-        await send({"type": "http.response.body", "body": data, "more_body": more})
+        await send({"type": _BODY, "body": data, "more_body": more})
         self._sending_since = None

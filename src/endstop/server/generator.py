@@ -43,25 +43,30 @@ class Generator:
         if self.in_flight and self.in_flight + samples > self.max_queue:
             raise HttpError(429, f"The queue of {self.max_queue:,} samples is full. Retry.")
 
-        def counted(parts: Parts) -> Parts:
+        def count(completion: Completion) -> None:
             nonlocal unfinished
-            for completion in filter(None, map(completion_in, parts)):
-                unfinished -= 1
-                self.metrics.completed(completion)
-                if completion.finish_reason == "abort" and requests[0].sample.outlives_aborts:
-                    self._check_adapter(params.lora)
-            return parts
+            unfinished -= 1
+            self.metrics.completed(completion)
+            if completion.finish_reason == "abort" and requests[0].sample.outlives_aborts:
+                self._check_adapter(params.lora)
 
         self.in_flight += samples
         try:
             # Prompt logprobs come first in a reply, and are known only last.
             if streamed and params.prompt_logprobs is None:
                 async with self.llm.stream(requests) as stream:
-                    async for first in stream:
-                        yield counted([first, *stream.take_ready()])
+                    while news := stream.news():
+                        await news
+                        while deltas := stream.take_ready():
+                            for delta in deltas:
+                                if delta.completion:
+                                    count(delta.completion)
+                            yield deltas
             else:
                 results = await self.llm.generate(requests, return_exceptions=True)
-                completions = counted([each for each in results if isinstance(each, Completion)])
+                completions = [each for each in results if isinstance(each, Completion)]
+                for completion in completions:
+                    count(completion)
                 for error in (each for each in results if isinstance(each, EndstopError)):
                     raise error
                 yield completions

@@ -64,47 +64,54 @@ class Reply(ChoicesFormat):
         self._rendered, self.body, self._vocabulary = rendered, body, vocabulary
         self.is_chat = isinstance(body, ChatBody)
         self._head = {"id": head.reply_id, "created": head.created, "model": head.model}
+        self._head["object"] = "text_completion"
         self._names = TokenNames(vocabulary, bool(body.return_tokens_as_token_ids))
         self._echoes: dict[int, tuple[str, list[int]]] = {}  # by prompt
         asked = body.logprobs
         self._shows_logprobs = asked is not None and asked is not False
+        # Read once, since a model's field is slow to look up, and these are needed at each token.
+        self._n, self._shows_token_ids = rendered.params.n, body.return_token_ids
 
     def write(self, deltas: Iterable[ChoiceDelta], streamed: bool = True) -> dict[str, Any]:
-        kind = "chat.completion.chunk" if streamed else "chat.completion"
         choices: list[dict[str, Any]] = []
-        reply = self._head | {"object": kind if self.is_chat else "text_completion"}
+        reply, states = self._head.copy(), self.states
+        if self.is_chat:
+            reply["object"] = "chat.completion.chunk" if streamed else "chat.completion"
         reply["choices"] = choices
         for delta in map(ChoiceDelta.emptied, deltas) if self._rendered.only_echoes else deltas:
-            index = delta.prompt_index * self._rendered.params.n + delta.index
-            prompt, is_first = self._rendered.prompts[delta.prompt_index], index not in self.states
-            if is_first:
-                if self._rendered.warnings and not self.states:
+            index = delta.prompt_index * self._n + delta.index
+            if is_first := index not in states:
+                if self._rendered.warnings and not states:
                     reply["warnings"] = self._rendered.warnings
-                self.states[index] = ChoiceState()
+                states[index] = ChoiceState()
             self.completion_tokens += len(delta.token_ids)
             choice = delta.choice_fields(index)
             if self.is_chat:
-                self._fill_chat(choice, delta, self.states[index], is_first, streamed)
+                self._fill_chat(choice, delta, states[index], is_first, streamed)
             else:
-                self._fill_completion(choice, delta, self.states[index], is_first)
+                choice["text"] = delta.text
+                echoes = is_first and bool(self.body.echo)
+                if echoes or self._shows_logprobs:
+                    self._add_echo_and_logprobs(choice, delta, states[index], echoes)
             about_prompt = reply if self.is_chat else choice
-            if self.body.return_token_ids:
+            if self._shows_token_ids:
                 choice["token_ids"] = delta.token_ids
-                about_prompt |= {"prompt_token_ids": prompt} if is_first else {}
-            if self.body.return_weight_versions and delta.version_ranges_at_end is not None:
+                if is_first:
+                    about_prompt["prompt_token_ids"] = self._rendered.prompts[delta.prompt_index]
+            if delta.version_ranges_at_end is not None and self.body.return_weight_versions:
                 choice["weight_versions"] = delta.version_ranges_at_end
             if delta.prompt_logprobs is not None:
                 about_prompt["prompt_logprobs"] = delta.wire_prompt_logprobs()
             choices.append(choice)
         return reply
 
-    def _fill_completion(
-        self, choice: dict[str, Any], delta: ChoiceDelta, state: ChoiceState, is_first: bool
+    def _add_echo_and_logprobs(
+        self, choice: dict[str, Any], delta: ChoiceDelta, state: ChoiceState, echoes: bool
     ) -> None:
-        choice["text"], token_ids = delta.text, delta.token_ids
+        token_ids = delta.token_ids
         rows: list[TopLogprobs | None] = list(self._rows(delta))
         offsets: list[int] = []
-        if is_first and getattr(self.body, "echo", False):
+        if echoes:
             prompt = self._rendered.prompts[delta.prompt_index]
             if delta.prompt_index not in self._echoes:
                 self._echoes[delta.prompt_index] = self._echo(delta.prompt_index)
@@ -147,7 +154,7 @@ class Reply(ChoicesFormat):
             state.calls += len(calls)
         if parsed.attempts and (failed := parsed.failed_calls):
             choice["failed_tool_calls"] = [{"raw": c.raw, "status": c.status} for c in failed]
-        if state.calls and delta.finish_reason == "stop":
+        if delta.finish_reason == "stop" and state.calls:
             choice["finish_reason"] = "tool_calls"
         if state.calls and getattr(self.body, "functions", None):  # OpenAI's older spelling
             if "tool_calls" in message:
@@ -155,7 +162,7 @@ class Reply(ChoicesFormat):
             if choice["finish_reason"] == "tool_calls":
                 choice["finish_reason"] = "function_call"
         if self._shows_logprobs:
-            content = self._names.scored(delta)
+            content = self._names.scored(delta.columns)
             choice["logprobs"] = {"content": content}
             if not streamed:  # what NeMo-Gym trains on, and sends back with the next turn
                 message["prompt_token_ids"] = self._rendered.prompts[0]

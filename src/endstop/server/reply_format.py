@@ -54,6 +54,7 @@ class ChoicesFormat(ReplyFormat):
 
     def __init__(self, body: Streamable, prompts: Sequence[Sequence[int]]) -> None:
         self._options, self._prompts = body.stream_options or StreamOptions(), prompts
+        self._always_counts = self._options.continuous_usage_stats
         self.prompt_tokens = sum(map(len, prompts))
         self._tokens_sent: Counter[tuple[int, int]] = Counter()  # by prompt and sample
 
@@ -66,11 +67,11 @@ class ChoicesFormat(ReplyFormat):
 
     def events(self, delta: ChoiceDelta, encode: Encode) -> bytes:
         before, event = self.completion_tokens, self.write([delta])
-        if self._options.continuous_usage_stats:  # as in vLLM, each choice has a count of its own
+        if self._always_counts:  # as in vLLM, each choice has a count of its own
             choice, prompt = (delta.prompt_index, delta.index), self._prompts[delta.prompt_index]
             self._tokens_sent[choice] += self.completion_tokens - before
             event["usage"] = usage(len(prompt), self._tokens_sent[choice])
-        return b"data: %s\n\n" % encode(event)
+        return b"data: " + encode(event) + b"\n\n"
 
     def ending(self, encode: Encode) -> bytes:
         if not self._options.include_usage:

@@ -1,8 +1,8 @@
 """The names of the model and of its LoRA adapters, and /v1/models."""
 
 import re
+import secrets
 import time
-import uuid
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import PurePath
@@ -70,7 +70,7 @@ class ServedModel:
         )
 
     def new_reply(self, id_prefix: str) -> ReplyHead:
-        return ReplyHead(self.name, id_prefix + uuid.uuid4().hex, int(time.time()))
+        return ReplyHead(self.name, id_prefix + secrets.token_hex(16), int(time.time()))
 
     async def list_models(self) -> Response:
         cards = [self._card(), *map(self._card, self.loras)]

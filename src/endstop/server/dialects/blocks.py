@@ -132,7 +132,7 @@ class BlockFormat(ReplyFormat):
 
     def _blocks_of(self, delta: ChoiceDelta) -> Iterator[Event]:
         message = delta.message or Message()
-        self._columns.extend(delta)
+        self._columns.extend(delta.columns)
         self.completion_tokens += len(delta.token_ids)
         self._calls += message.attempts
         self._inserted += delta.details.get("inserted", ())
