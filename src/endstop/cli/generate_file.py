@@ -1,6 +1,5 @@
 """`endstop generate --input`: which rows are missing, who runs them, and where they go."""
 
-import asyncio
 import shutil
 import sys
 import tempfile
@@ -24,6 +23,8 @@ from endstop.batch.row import ColumnError, RawRow
 from endstop.batch.run import BatchRun, RowResult
 from endstop.batch.shards import find_shards, listed
 from endstop.cli import terminal
+from endstop.cli.collector import rare_collections
+from endstop.cli.event_loop import run_on_fastest_loop
 from endstop.cli.tally import Tally
 from endstop.contract.errors import InputError
 
@@ -158,11 +159,12 @@ def _run(
         async with llm, aclosing(batch.run(rows)) as results:
             await batch.start()
             tally.start_clock()
-            async for result in results:
-                keep(result)
+            with rare_collections():
+                async for result in results:
+                    keep(result)
 
     if ray is None:
-        asyncio.run(here(AsyncLLM(**job.llm_arguments)))
+        run_on_fastest_loop(here(AsyncLLM(**job.llm_arguments)))
         return
     with closing(run_on_ray(ray, job, rows, tally.left)) as results:
         for result in results:

@@ -1,13 +1,10 @@
 """`endstop serve`."""
 
-import asyncio
 import contextlib
-import gc
 import signal
 import socket
 import ssl
 import sys
-from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,6 +13,8 @@ import typer
 
 from endstop.async_llm import AsyncLLM
 from endstop.cli import flags, terminal
+from endstop.cli.collector import rare_collections
+from endstop.cli.event_loop import run_on_fastest_loop
 from endstop.config import load_config
 from endstop.contract import layers
 from endstop.contract.errors import SettingError
@@ -27,8 +26,6 @@ from endstop.sessions.store import SessionStore
 # The embedded engine gives up the GIL at each of a step's thousand torch calls. Beside a busy
 # thread it waits this long each time, which at Python's default of 5 ms would stop every stream.
 _GIL_SWITCH_SECONDS = 1e-4
-# A full collection holds the GIL. At Python's 10, one large body sets off several in a row.
-_COLLECTIONS_FOR_A_FULL_ONE = 100
 
 
 class RequestParams(StrEnum):
@@ -160,17 +157,12 @@ def serve(
             terminal.report(f"Serving {name} at {address}")
             # uvicorn raises the signal again once it has drained, and the LLM is yet to close.
             signal.signal(signal.SIGTERM, lambda *_: None)
-            with _short_collections():
+            with rare_collections():
                 await server.serve([listener])
 
     raise_open_file_limit()
     sys.setswitchinterval(_GIL_SWITCH_SECONDS)
-    try:
-        from uvloop import new_event_loop
-    except ImportError:
-        from asyncio import new_event_loop  # type: ignore[assignment]
-    with asyncio.Runner(loop_factory=new_event_loop) as runner:
-        runner.run(run())
+    run_on_fastest_loop(run())
 
 
 def _check_keys(api_key: str | None, admin_key: str | None) -> None:
@@ -195,18 +187,6 @@ def _tls_context(certificate: Path | None, key: Path | None) -> ssl.SSLContext |
             "and --ssl-keyfile if the key is apart."
         ) from None
     return context
-
-
-@contextlib.contextmanager
-def _short_collections() -> Iterator[None]:
-    young, middle, full = gc.get_threshold()
-    gc.set_threshold(young, middle, _COLLECTIONS_FOR_A_FULL_ONE)
-    gc.freeze()  # or each full collection walks all of torch and the vocabulary
-    try:
-        yield
-    finally:
-        gc.unfreeze()  # or Triton reports its objects as leaks at exit
-        gc.set_threshold(young, middle, full)
 
 
 def _bind(host: str, port: int) -> socket.socket:
