@@ -8,6 +8,8 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+from llvmlite import ir
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from endstop.kernels.disk_cache import cached_if_possible
@@ -76,6 +78,23 @@ def float_from_bits(context: Any, bits: Any) -> Any:
 @intrinsic
 def bits_of(context: Any, value: Any) -> Any:
     return numba.int32(numba.float32), _bitcast
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    """Any address will do, since a prefetch cannot fault."""
+    word = ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+    prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch")
+    builder.call(prefetch, [builder.bitcast(address, cgutils.voidptr_t), word(0), word(3), word(1)])
+
+
+@intrinsic
+def read_ahead(context: Any, values: Any, place: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        array = context.make_array(values)(context, builder, arguments[0])
+        emit_prefetch(builder, builder.gep(array.data, [arguments[1]]))
+
+    return numba.void(values, numba.intp), build
 
 
 @inner

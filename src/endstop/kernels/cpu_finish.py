@@ -1,7 +1,7 @@
 """Finish reasons on the CPU."""
 
 from endstop.kernels import layout as at
-from endstop.kernels.cpu import Array, serial
+from endstop.kernels.cpu import Array, inner, serial
 
 
 @serial
@@ -41,7 +41,7 @@ def judge_runs(
         judgement[at.KEPT], judgement[at.REASON], judgement[at.NEW_STATE] = kept, reason, state
 
 
-@serial
+@inner
 def _step(nodes: Array, state: int, byte: int) -> int:
     while True:
         child = nodes[state * at.NODE_WIDTH + at.NODE_CHILD]

@@ -13,12 +13,11 @@ from llvmlite import binding, ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from endstop.kernels.cpu import Array, inner
+from endstop.kernels.cpu import Array, emit_prefetch, inner
 
 PANEL = 16
 _TILE = 6  # rows at a time. Their sums take 12 of AVX2's 16 registers, and leave 4 for operands.
-# Up to this many rows, the sums of both panels fit into the registers.
-_ROWS_FOR_BOTH = _TILE if binding.get_host_cpu_features().get("avx512f") else _TILE // 2
+_HAS_WIDE_REGISTERS = bool(binding.get_host_cpu_features().get("avx512f"))
 
 _INT = ir.IntType(32)
 _HALF = PANEL // 2
@@ -88,7 +87,7 @@ def _tile(
         size = count.type
         for rows in range(1, _TILE + 1):
             with b.if_then(b.icmp_signed("==", count, size(rows))):
-                if rows <= _ROWS_FOR_BOTH:
+                if tile.has_registers_for_both(rows):
                     tile.build(rows, [ir.IntType(1)(0), ir.IntType(1)(1)])
                     continue
                 differ = b.icmp_signed("!=", *cgutils.unpack_tuple(b, tile.columns))
@@ -134,21 +133,26 @@ class _Tile:
             for key, place in places.items():
                 b.store(self._reorder(b.load(place, align=4), _EVENS_FIRST), sums[key])
 
+        kind = ir.FunctionType(_FLOATS, [_FLOATS] * 3)
+        multiply_add = cgutils.get_or_insert_function(b.module, kind, f"llvm.fmuladd.v{PANEL}f32")
         with cgutils.for_range(b, b.extract_value(self.x.shape, 1)) as loop:
             values = [self._spread(b.load(b.gep(each, [loop.index]))) for each in inputs]
             for panel, (start, ahead) in enumerate(zip(panels, aheads, strict=True)):
                 distance = b.add(skipped, b.mul(loop.index, pace))
-                address = b.gep(b.bitcast(ahead, cgutils.voidptr_t), [distance])
-                self._call("llvm.prefetch", ir.VoidType(), address, _INT(0), _INT(3), _INT(1))
+                emit_prefetch(b, b.gep(b.bitcast(ahead, cgutils.voidptr_t), [distance]))
                 weight = self._load(b.gep(start, [b.mul(loop.index, self.step)]))
                 for row, value in enumerate(values):
                     total = sums[row, panel]
-                    fused = f"llvm.fmuladd.v{PANEL}f32", _FLOATS, value, weight, b.load(total)
-                    b.store(self._call(*fused), total)
+                    b.store(b.call(multiply_add, [value, weight, b.load(total)]), total)
+            body = b.block
+        _keep_rolled(body)
 
         back = [_EVENS_FIRST.index(column) for column in range(PANEL)]
         for key, place in places.items():
             b.store(self._reorder(b.load(sums[key]), back), place, align=4)
+
+    def has_registers_for_both(self, rows: int) -> bool:
+        return _HAS_WIDE_REGISTERS or rows <= (2 if self._is_narrow else 3)
 
     @property
     def _is_narrow(self) -> bool:
@@ -179,9 +183,14 @@ class _Tile:
     def _pick(self, pair: Any, side: Any) -> Any:
         return self.b.select(side, self.b.extract_value(pair, 1), self.b.extract_value(pair, 0))
 
-    def _call(self, name: str, result: Any, *arguments: Any) -> Any:
-        kind = ir.FunctionType(result, [each.type for each in arguments])
-        return self.b.call(cgutils.get_or_insert_function(self.b.module, kind, name), arguments)
+
+def _keep_rolled(body: Any) -> None:
+    """Unrolled, the loop would run out of registers."""
+    module = body.module
+    rule = module.add_metadata(["llvm.loop.unroll.disable"])
+    loop = ir.MDValue(module, [], name=str(len(module.metadata)))
+    loop.operands = loop, rule  # LLVM knows a loop's metadata by its naming itself
+    body.terminator.set_metadata("llvm.loop", loop)
 
 
 def _lanes(order: Any) -> Any:
