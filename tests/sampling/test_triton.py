@@ -1,44 +1,47 @@
-"""Triton without a GPU. Its interpreter must be chosen before it is imported."""
+"""A few seconds of Triton without a GPU. `make test-gpu` has the full checks."""
 
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
+from endstop.engine.attention import GatheredAttention
+from endstop.engine.cuda_attention import gpu_attention
 from endstop.sampling import devices
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
+
+CPU = torch.device("cpu")
+START_UP = """
+import torch
+from endstop.engine.cuda_attention import TritonAttention, gpu_attention
+from endstop.sampling import devices
+
+assert devices.checked_triton_kernels(torch.device("cpu")) is not devices.FALLBACK
+assert gpu_attention(torch.device("cpu"), torch.float32) is TritonAttention
+"""
 
 
-def test_the_kernels_equal_the_reference_in_the_interpreter():
-    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("test_kernels.py")]
-    environment = os.environ | {"TRITON_INTERPRET": "1"}
+def test_the_checks_at_start_up_pass_in_the_interpreter():
+    """In another process, since Triton chooses the interpreter as it is imported."""
+    command, environment = [sys.executable, "-c", START_UP], os.environ | {"TRITON_INTERPRET": "1"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-5000:]
-
-
-def test_the_kernels_compile_for_sm_90():
-    from triton.backends.compiler import GPUTarget
-
-    from endstop.kernels import cuda
-
-    kernels = {
-        cuda.sample_kernel: "*fp32 *fp32 *fp64 *fp64 i32 i32 i32 constexpr",
-        cuda.finish_kernel: "*i64 *i64 *i32 *i32 *i32 *u8 *i32",
-    }
-    for kernel, types in kernels.items():
-        signature = dict(zip(kernel.arg_names, types.split(), strict=True))
-        constants = {"block": cuda.BLOCK} if "block" in signature else {}
-        source = triton.compiler.ASTSource(kernel, signature, constants)
-        assert triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": 8}).asm["cubin"]
+    assert done.returncode == 0, done.stderr[-5000:]
 
 
 def test_a_wrong_kernel_is_caught_at_start_up(monkeypatch):
-    from endstop.kernels import cuda
+    from endstop.kernels import cuda_sample
 
-    monkeypatch.setattr(cuda, "sample_rows", lambda *tensors: None)
+    monkeypatch.setattr(cuda_sample, "sample_rows", lambda *tensors: None)
     with pytest.warns(UserWarning, match="sampled .* and the reference"):
-        assert devices.checked_triton_kernels(torch.device("cpu")) is devices.FALLBACK
+        assert devices.checked_triton_kernels(CPU) is devices.FALLBACK
+
+
+def test_without_triton_torch_attends(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.delitem(sys.modules, "endstop.kernels.cuda_attention", raising=False)
+    monkeypatch.delattr("endstop.kernels.cuda_attention", raising=False)
+    with pytest.warns(UserWarning, match="ModuleNotFoundError.*triton"):
+        assert gpu_attention.__wrapped__(CPU, torch.float32) is GatheredAttention

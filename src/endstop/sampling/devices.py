@@ -60,9 +60,9 @@ def _has_numba() -> bool:
 
 def checked_triton_kernels(device: torch.device) -> Kernels:
     try:
-        from endstop.kernels import cuda
+        from endstop.kernels import cuda_finish, cuda_sample
 
-        kernels = Kernels(cuda.sample_rows, cuda.judge_runs)
+        kernels = Kernels(cuda_sample.sample_rows, cuda_finish.judge_runs)
         _check_sampler(kernels.sample, device)
         if _has_numba():
             _check_finisher(kernels.finish, device)
@@ -82,10 +82,11 @@ def _check_sampler(kernel: SampleKernel, device: torch.device) -> None:
         SamplingParams(logit_bias={3: 9}),
         SamplingParams(temperature=0.7, top_p=0.9, logprobs_mode="processed"),
         SamplingParams(temperature=1.5, top_k=20, min_p=0.05, logprobs_mode="tempered"),
+        SamplingParams(temperature=5, top_p=0.8, logprobs_mode="processed"),  # past the shortlist
     ]
     scored = SamplingParams(logprobs=0)
     rows = [Row(resolve(each, scored), seed) for seed, each in enumerate(layers)]
-    logits = 3 * torch.randn(len(rows), 5003, generator=torch.Generator().manual_seed(0))
+    logits = 3 * torch.randn(len(rows), 30_011, generator=torch.Generator().manual_seed(0))
     draws = sample_batch(logits.to(device), rows, kernel).to_host()
     for draw, expected in zip(draws, map(sample_row, logits, rows), strict=True):
         same_token = isinstance(draw, Draw) and draw.token_id == expected.token_id
