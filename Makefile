@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.dev-installed
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-engines test-trainers test-deployed engine bench lint lock
+.PHONY: demo test test-engines test-trainers test-deployed test-gpu engine bench lint lock
 
 demo: .venv/.local-installed
 	$(BIN)/endstop generate $(DEMO_MODEL) --input examples/prompts.jsonl \
@@ -26,6 +26,15 @@ test-trainers: $(READY)
 # Older engines and routers, which take longer to build than CI has.
 test-deployed: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/deployed --timeout 3600
+
+# The CUDA kernels and the engine against the references, and then their speed, even if a check
+# failed. With no GPU they run in Triton's interpreter. GPU_PYTHON=python3 installs nothing.
+test-gpu: $(if $(GPU_PYTHON),,$(READY))
+	python='$(or $(GPU_PYTHON),$(BIN)/python)'; \
+	export OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}"; \
+	export TRITON_INTERPRET=$$("$$python" -c 'import torch; print(int(not torch.cuda.is_available()))'); \
+	"$$python" -m pytest tests/gpu --confcutdir tests/gpu; checks=$$?; \
+	"$$python" -u -m benchmarks.gpu && exit $$checks
 
 ENGINE ?= vllm
 MODEL ?= probe
