@@ -82,7 +82,8 @@ def train(folder, steps=18, rollouts=16):
         save_strategy="no",
     )
     tasks = Dataset.from_list([task((a, b)) for a in BOXES for b in BOXES if a != b])
-    with LLM(MODEL, dtype="float32") as llm:
+    # By default the cache would take 70% of a GPU's free memory, which the trainer needs.
+    with LLM(MODEL, dtype="float32", kv_cache_bytes=1 << 30) as llm:
         rollout = saving(rollout_func(llm, environment=environment), steps // 3, folder)
         trainer = GRPOTrainer(MODEL, reward, config, tasks, rollout_func=rollout)
         trainer.train()
