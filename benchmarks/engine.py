@@ -1,157 +1,155 @@
-"""SmolLM2-135M in float32: the embedded engine against transformers, llama.cpp and vLLM.
+"""SmolLM2-135M on the embedded engine, against llama.cpp and transformers.
 
-Only transformers is a fair peer. The other two are the contract suite's unoptimised builds.
-
-Usage: python -m benchmarks.engine [rollouts] [stream] [scaling] [--no-peers]
+Usage: python -m benchmarks.engine [stream rollouts long drafts scaling start] [--no-peers]
 """
 
-import json
+import os
 import random
+import statistics
+import subprocess
 import sys
 import tempfile
-import time
-import urllib.request
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from huggingface_hub import snapshot_download
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.timing import median_seconds, resident_mebibytes
+from benchmarks.limits import matrix_rate, memory_bandwidth
+from benchmarks.llamacpp import LlamaCpp
+from benchmarks.timing import median_seconds, resident_mebibytes, seconds_of
 from endstop import LLM, Checkpoint
-from testbed.launch import serve
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS, PROMPT_TOKENS, N, NEW_TOKENS = 8, 128, 8, 64
 SAMPLING = {"temperature": 0.7, "top_p": 0.9}
 CHECKPOINT = Checkpoint.load(MODEL)
 PROSE = CHECKPOINT.encode(" ".join(Path("LICENSE").read_text(encoding="utf-8").split()))
 
 
-def fresh_prompts(count=PROMPTS):
+class Work(NamedTuple):
+    prompts: int
+    prompt_tokens: int
+    n: int
+    new_tokens: int
+
+
+def fresh_prompts(count, tokens):
     """Different each time, so that no engine finds an earlier run in its prefix cache."""
-    starts = random.sample(range(len(PROSE) - PROMPT_TOKENS), count)
-    return [PROSE[start : start + PROMPT_TOKENS] for start in starts]
+    starts = random.sample(range(len(PROSE) - tokens), count)
+    return [[random.randrange(100, 40_000), *PROSE[at : at + tokens - 1]] for at in starts]
 
 
-def rollout_speed(generate):
-    """`generate(prompts, new_tokens)` returns how many tokens it made."""
-    generate(fresh_prompts(2), 4)
-    started = time.perf_counter()
-    tokens = generate(fresh_prompts(), NEW_TOKENS)
-    # llama.cpp gives no logprob for the rare token that ends inside a character.
-    assert 0.99 <= tokens / (PROMPTS * N * NEW_TOKENS) <= 1, tokens
-    return tokens / (time.perf_counter() - started)
+def run_endstop(llm, work):
+    prompts, count = fresh_prompts(work.prompts, work.prompt_tokens), work.new_tokens
+    done = llm.generate(
+        prompts, n=work.n, max_tokens=count, ignore_eos=True, logprobs=0, **SAMPLING
+    )
+    assert [len(each.logprobs) for each in done] == [count] * (work.prompts * work.n)
 
 
-def with_endstop(llm):
-    def generate(prompts, count):
-        done = llm.generate(prompts, n=N, max_tokens=count, ignore_eos=True, logprobs=0, **SAMPLING)
-        return sum(len(each.logprobs) for each in done)
+def run_transformers(model, work):
+    token_ids = torch.tensor(fresh_prompts(work.prompts, work.prompt_tokens))
+    output = model.generate(
+        token_ids,
+        attention_mask=torch.ones_like(token_ids),
+        **{"do_sample": True, "top_k": 0, "num_return_sequences": work.n, **SAMPLING},
+        min_new_tokens=work.new_tokens,
+        max_new_tokens=work.new_tokens,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    scores = model.compute_transition_scores(output.sequences, output.logits, normalize_logits=True)
+    assert scores.shape == (work.prompts * work.n, work.new_tokens)
 
-    return generate
 
-
-def with_transformers(model):
-    def generate(prompts, count):
-        token_ids = torch.tensor(prompts)
-        output = model.generate(
-            token_ids,
-            attention_mask=torch.ones_like(token_ids),
-            **{"do_sample": True, "top_k": 0, "num_return_sequences": N, **SAMPLING},
-            min_new_tokens=count,
-            max_new_tokens=count,
-            output_logits=True,
-            return_dict_in_generate=True,
+def compare(work, target, rounds, with_transformers=True):
+    """Each engine's median, over rounds in which they take turns."""
+    print(f"\n{work}")
+    with LLM(CHECKPOINT) as llm, tempfile.TemporaryDirectory() as scratch:
+        run_endstop(llm, work._replace(new_tokens=2))
+        timers = {"Endstop": partial(seconds_of, partial(run_endstop, llm, work))}
+        if "--no-peers" not in sys.argv:
+            folder = Path(snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"]))
+            peer = LlamaCpp(folder, Path(scratch))
+            for precision, flags in peer.best_settings(*work):
+                timers[f"llama.cpp {precision} {flags}"] = partial(
+                    peer.seconds, precision, flags, *work
+                )
+            if with_transformers:
+                model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+                timers["transformers"] = partial(seconds_of, partial(run_transformers, model, work))
+        times = zip(*([timer() for timer in timers.values()] for _ in range(rounds)), strict=True)
+        times = dict(zip(timers, times, strict=True))
+    ours, tokens = statistics.median(times["Endstop"]), work.prompts * work.n * work.new_tokens
+    for number, (name, own) in enumerate(times.items()):
+        middle, aim = statistics.median(own), f" (target {target})" if number == 1 else ""
+        speed = (
+            f"{tokens / middle:6.1f} tokens/s ({tokens / max(own):.1f} to {tokens / min(own):.1f})"
         )
-        return model.compute_transition_scores(
-            output.sequences, output.logits, normalize_logits=True
-        ).numel()
-
-    return generate
-
-
-def tokens_in(reply):
-    """Counted by their logprobs, since llama.cpp's usage covers only one of the `n` samples."""
-    scored = [choice["logprobs"] for choice in reply["choices"]]
-    return sum(len(each.get("content") or each.get("token_logprobs") or ()) for each in scored)
-
-
-def with_server(url):
-    def ask(prompt, count):
-        body = {"prompt": prompt, "n": N, "max_tokens": count, "ignore_eos": True, "logprobs": 1}
-        data = json.dumps(body | SAMPLING | {"top_k": 0, "min_p": 0}).encode()
-        request = urllib.request.Request(
-            f"{url}/v1/completions", data, {"Content-Type": "application/json"}
+        print(
+            f"  {name:42} {speed}" + (f"; Endstop is {middle / ours:.2f} x{aim}" if number else "")
         )
-        with urllib.request.urlopen(request, timeout=900) as reply:
-            return tokens_in(json.load(reply))
-
-    def generate(prompts, count):
-        with ThreadPoolExecutor(len(prompts)) as pool:
-            return sum(pool.map(ask, prompts, [count] * len(prompts)))
-
-    return generate
-
-
-def rollouts():
-    speeds = {}
-    with LLM(CHECKPOINT) as llm:
-        speeds["Endstop"] = rollout_speed(with_endstop(llm))
-    if "--no-peers" not in sys.argv:
-        speeds["transformers"] = rollout_speed(with_transformers(plain_model()))
-        folder = Path(snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"]))
-        slots = [
-            "--parallel",
-            "64",
-            "--ctx-size",
-            "16384",
-            "--threads",
-            str(torch.get_num_threads()),
-        ]
-        for name, engine, arguments in [("llama.cpp", "llamacpp", slots), ("vLLM", "vllm", [])]:
-            with (
-                tempfile.NamedTemporaryFile() as log,
-                serve(engine, folder, None, arguments, Path(log.name)) as url,
-            ):
-                speeds[name] = rollout_speed(with_server(url))
-    for name, speed in speeds.items():
-        print(f"{name:13} {speed:6.1f} tokens/s; Endstop is {speeds['Endstop'] / speed:.2f} x")
+    operations, weight_bytes = least_effort(work)
+    rate, bandwidth = limits()
+    print(
+        f"  Endstop is at {operations / ours / rate:.0%} of the matrix rate "
+        f"({rate / 1e9:.0f} GFLOP/s), and its weights take {weight_bytes / ours / bandwidth:.0%} "
+        f"of the memory bandwidth ({bandwidth / 1e9:.1f} GB/s)"
+    )
 
 
-def plain_model():
-    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+@cache
+def limits():
+    return matrix_rate(), memory_bandwidth()
+
+
+def least_effort(work):
+    """The matrix operations that the work needs, and the bytes of reading the weights each step."""
+    config = AutoConfig.from_pretrained(MODEL)
+    hidden, layers, dim = config.hidden_size, config.num_hidden_layers, config.head_dim
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    body = layers * hidden * (2 * (heads + kv_heads) * dim + 3 * config.intermediate_size)
+    head, samples = hidden * config.vocab_size, work.prompts * work.n
+    length = work.prompt_tokens + work.new_tokens
+
+    def multiply_adds(start, stop):
+        return sum(body + 2 * layers * heads * dim * (at + 1) for at in range(start, stop))
+
+    total = work.prompts * multiply_adds(0, work.prompt_tokens)
+    total += samples * (multiply_adds(work.prompt_tokens, length - 1) + head * work.new_tokens)
+    return 2 * total, 2 * (body + head) * work.new_tokens
 
 
 def stream():
-    model, exactly = plain_model(), {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}
+    compare(Work(1, 16, 1, 128), target=1.1, rounds=7)
 
-    def short():
-        return torch.tensor(fresh_prompts(1))[:, :16]
 
-    def copying():
-        """A passage, and then its beginning again."""
-        passage = fresh_prompts(1)[0][:96]
-        return passage + CHECKPOINT.encode("\n\n") + passage[:8]
+def rollouts():
+    compare(Work(8, 128, 8, 64), target=1.25, rounds=3)
 
-    def in_turns(prompt, *generators):
-        random.seed(0)
-        prompts = [prompt() for _ in range(6)]
 
-        def on_the_next_prompt(generate, remaining):
-            return lambda: generate(next(remaining), **exactly)
+def long():
+    compare(Work(2, 1024, 8, 256), target=2.5, rounds=3, with_transformers=False)
 
-        return median_seconds([on_the_next_prompt(each, iter(prompts)) for each in generators], 5)
 
-    greedy = {"params": {"greedy": True}}
-    with LLM(CHECKPOINT, **greedy) as llm:
-        ours, theirs = in_turns(short, llm.generate, model.generate)
-        with LLM(CHECKPOINT, **greedy, draft="lookup") as drafting:
-            copy, lookup = in_turns(copying, llm.generate, drafting.generate)
-    print(f"One stream: {NEW_TOKENS / ours:.1f} tokens/s, {theirs / ours:.2f} x transformers")
-    print(f"Copying with lookup: {NEW_TOKENS / lookup:.1f} tokens/s, {copy / lookup:.2f} x plain")
+def drafts():
+    """Each prompt is a passage, and then its beginning again."""
+    random.seed(0)
+    prompts = [each + CHECKPOINT.encode("\n\n") + each[1:9] for each in fresh_prompts(6, 96)]
+    params = {"greedy": True, "max_tokens": 64, "min_tokens": 64}
+
+    def on_the_next_prompt(llm):
+        remaining = iter(prompts)
+        return lambda: llm.generate(next(remaining))
+
+    with (
+        LLM(CHECKPOINT, params=params) as llm,
+        LLM(CHECKPOINT, params=params, draft="lookup") as drafting,
+    ):
+        plain, lookup = median_seconds([*map(on_the_next_prompt, (llm, drafting))], 5)
+    print(f"Copying with lookup: {64 / lookup:.1f} tokens/s, {plain / lookup:.2f} x plain")
 
 
 def scaling():
@@ -160,16 +158,31 @@ def scaling():
         resident = {}
 
         def run(count):
-            llm.generate(fresh_prompts(count), max_tokens=16, ignore_eos=True)
+            llm.generate(fresh_prompts(count, 128), max_tokens=16, ignore_eos=True)
             resident.setdefault(count, resident_mebibytes())
 
         counts = (8, 80)
         times = median_seconds([partial(run, count) for count in counts], 3)
     for count, seconds in zip(counts, times, strict=True):
         print(f"{count:3} prompts: {seconds:5.1f} s, {resident[count]} MiB resident")
+    print(f"Ten times the prompts take {times[1] / times[0]:.1f} times as long (target 10)")
+
+
+def start():
+    """A new process, from its start to its first token, without and then with compiled kernels."""
+    command = [
+        sys.executable,
+        "-c",
+        f"import endstop; endstop.LLM({MODEL!r}).generate('Hi', max_tokens=1)",
+    ]
+    with tempfile.TemporaryDirectory() as cache_folder:
+        environment = os.environ | {"NUMBA_CACHE_DIR": cache_folder}
+        run = partial(subprocess.run, command, env=environment, capture_output=True, check=True)
+        first, later = seconds_of(run), seconds_of(run)
+    print(f"First run: {first:.0f} s, of which {first - later:.0f} s compile (target 60)")
 
 
 if __name__ == "__main__":
-    parts = {each.__name__: each for each in (scaling, rollouts, stream)}
+    parts = {each.__name__: each for each in (scaling, stream, rollouts, long, drafts, start)}
     for name in [word for word in sys.argv[1:] if word in parts] or parts:
         parts[name]()

@@ -53,7 +53,7 @@ def rate(engine, plain, inside):
     """The prompts are short, so that decoding takes most of the time."""
 
     def rollouts(llm, settings):
-        prompts = [prompt[:16] for prompt in fresh_prompts(PROMPTS)]
+        prompts = fresh_prompts(PROMPTS, 16)
         llm.generate(prompts, n=N, max_tokens=NEW_TOKENS, ignore_eos=True, **settings)
 
     for name, settings in SETTINGS.items():

@@ -9,6 +9,7 @@ from endstop.sampling import sample
 
 ROWS, VOCABULARY = 256, 151_936
 SAMPLED = {"temperature": 0.7, "logprobs": 0}
+TARGETS = {"Peaked, top-p 0.9": 2.5, "Peaked, top-k 50": 2.5, "Flat, top-p 0.9": 5}
 
 
 def measure():
@@ -27,7 +28,10 @@ def measure():
     }
     for name, (logits, params) in cases.items():
         amax, ours = median_seconds([partial(logits.amax, 1), partial(sample, logits, params)], 15)
-        print(f"{name:20} {ours * 1e3:6.1f} ms, {ours / amax:5.2f} x amax ({amax * 1e3:.1f} ms)")
+        aim = f"; target {TARGETS[name]}" if name in TARGETS else ""
+        print(
+            f"{name:20} {ours * 1e3:6.1f} ms, {ours / amax:5.2f} x amax ({amax * 1e3:.1f} ms){aim}"
+        )
 
 
 if __name__ == "__main__":

@@ -14,12 +14,16 @@ def cpu_seconds(process):
     return sum(int(each.read_text().split()[0]) for each in stats) / 1e9
 
 
+def seconds_of(work):
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
 def median_seconds(works, repeats):
     """Of each work, after a round that is not counted. They take turns, since machines drift."""
     times = [[] for _ in works]
     for _ in range(1 + repeats):
         for work, own in zip(works, times, strict=True):
-            started = time.perf_counter()
-            work()
-            own.append(time.perf_counter() - started)
+            own.append(seconds_of(work))
     return [statistics.median(own[1:]) for own in times]

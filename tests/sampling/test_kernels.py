@@ -1,4 +1,4 @@
-"""The kernels against the reference. tests/sampling/test_triton.py runs this file on Triton too."""
+"""The kernels against the reference. tests/gpu/test_sampler.py runs these on Triton too."""
 
 import math
 import os

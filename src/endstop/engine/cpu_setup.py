@@ -1,6 +1,7 @@
 """Puts a packed runner on the CPU's kernels, which are faster than torch's and batch-invariant."""
 
 import logging
+import re
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -22,7 +23,7 @@ _ACTIVATIONS = {each[0] if isinstance(each, tuple) else each for each in ACT2CLS
 
 
 def use_cpu_kernels(runner: PackedRunner, model: Model, trial: Trial) -> None:
-    is_dense = not any("experts" in name for name, _ in model.named_modules())
+    is_dense = not any(re.search("experts|moe", name) for name, _ in model.named_modules())
     is_invariant = is_dense and model.dtype in cpu_attention.DTYPES
     pack_linears(model)
     fuse_norms(model)
@@ -37,7 +38,8 @@ def use_cpu_kernels(runner: PackedRunner, model: Model, trial: Trial) -> None:
         if not trial.passes(runner):
             _log.info("The fused forward pass gives other logits, so the model's own runs.")
             runner.fused = None
-    if is_invariant and not trial.is_batch_invariant(runner):
+    runner.is_batch_invariant = is_invariant and trial.is_batch_invariant(runner)
+    if is_invariant and not runner.is_batch_invariant:
         warnings.warn(
             "This model has a layer that is not batch-invariant, so the last bits of a logprob "
             "can differ between batches, and from score's.",

@@ -23,6 +23,7 @@ class NativeRunner:
     """One forward pass for each sequence, with the model's own KV cache."""
 
     name = "native"
+    is_batch_invariant = False
 
     def __init__(self, model: Model, cache_use: CacheUse) -> None:
         self._model = model

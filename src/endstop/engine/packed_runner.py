@@ -35,6 +35,7 @@ class PackedRunner:
 
     name = "packed"
     splits_prompts = True
+    is_batch_invariant = False  # until a trial has shown it
 
     def __init__(self, model: Model, attention: AttentionKind) -> None:
         self._model, self._device, self.attention = model, model.device, attention

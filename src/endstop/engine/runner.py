@@ -12,6 +12,7 @@ class Runner(Protocol):
 
     name: str
     splits_prompts: bool  # whether it supports chunked prefill
+    is_batch_invariant: bool  # whether a token's logits are the same bits in any step
 
     @property
     def bytes_per_token(self) -> int:

@@ -29,8 +29,7 @@ class Kernels:
 def _sample_on_cpu(*tensors: torch.Tensor) -> None:
     from endstop.kernels import cpu_sample
 
-    lanes = min(len(tensors[0]), torch.get_num_threads())
-    cpu_sample.sample_rows(*(each.numpy() for each in tensors), lanes)
+    cpu_sample.sample_rows(*(each.numpy() for each in tensors))
 
 
 def _finish_on_cpu(*tensors: torch.Tensor) -> None:
