@@ -73,10 +73,9 @@ def compare(work, target, rounds, with_transformers=True):
         if "--no-peers" not in sys.argv:
             folder = Path(snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"]))
             peer = LlamaCpp(folder, Path(scratch))
-            for precision, flags in peer.best_settings(*work):
-                timers[f"llama.cpp {precision} {flags}"] = partial(
-                    peer.seconds, precision, flags, *work
-                )
+            best = peer.best_settings(work)
+            for settings in (best, best._replace(weights="Q8_0")):
+                timers[f"llama.cpp {settings}"] = partial(peer.seconds, settings, work)
             if with_transformers:
                 model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
                 timers["transformers"] = partial(seconds_of, partial(run_transformers, model, work))
@@ -89,7 +88,7 @@ def compare(work, target, rounds, with_transformers=True):
             f"{tokens / middle:6.1f} tokens/s ({tokens / max(own):.1f} to {tokens / min(own):.1f})"
         )
         print(
-            f"  {name:42} {speed}" + (f"; Endstop is {middle / ours:.2f} x{aim}" if number else "")
+            f"  {name:48} {speed}" + (f"; Endstop is {middle / ours:.2f} x{aim}" if number else "")
         )
     operations, weight_bytes = least_effort(work)
     rate, bandwidth = limits()

@@ -17,7 +17,7 @@ from endstop.backends.continuation import LeasingBackend
 from endstop.backends.driver import Driver
 from endstop.backends.expected import FIRST_VERSION, step_of
 from endstop.backends.given_weights import WeightsLike, absolute, as_weights
-from endstop.backends.protocol import Backend, Opening, operable, updatable
+from endstop.backends.protocol import Backend, MaybeInvariant, Opening, operable, updatable
 from endstop.backends.registry import open_backend
 from endstop.call import AsyncStream, Builders, Call, Result
 from endstop.chat.recognition import FamilyLike
@@ -284,6 +284,11 @@ class AsyncLLM:
             raise
         self._updates, self.last_version = self._updates + 1, version
         return version
+
+    @property
+    def batch_invariant(self) -> bool:
+        """Whether a logprob is the same bits in any batch, and in `score`."""
+        return isinstance(self.backend, MaybeInvariant) and self.backend.batch_invariant
 
     @property
     def loras(self) -> Mapping[str, Lora]:

@@ -188,6 +188,11 @@ class LLM:
         return self._thread.run(self._llm.update_weights(weights, version))
 
     @property
+    def batch_invariant(self) -> bool:
+        """See `AsyncLLM.batch_invariant`."""
+        return self._llm.batch_invariant
+
+    @property
     def loras(self) -> Mapping[str, Lora]:
         """See `AsyncLLM.loras`."""
         return self._llm.loras

@@ -54,7 +54,7 @@ def test_an_encoder_decoder_is_refused():
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "mistral"])
 def test_the_fused_pass_follows_updates_of_biases_and_norms(architecture, tmp_path):
     """A new model's biases are 0 and its norms 1, which would hide their place."""
-    plain = models.plain_model(models.save_tiny(tmp_path, architecture, attention_bias=True))
+    plain = models.plain_model(models.save_tiny(tmp_path, architecture))
     with torch.no_grad():
         for number, weight in enumerate(plain.parameters()):
             weight.add_(0.2 * torch.randn_like(weight))

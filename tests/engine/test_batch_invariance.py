@@ -47,6 +47,7 @@ def check_invariance(model, requests, params=None, prepare=lambda llm: None, **o
     params = {"logprobs": 2, "ignore_eos": True, **(params or {})}
     with LLM(model, params=params, **options) as llm:
         prepare(llm)
+        assert llm.batch_invariant
         engine = llm.backend.thread.engine
         alone = [llm.generate(each, cache_salt=str(n))[0] for n, each in enumerate(requests)]
         for _ in ("together", "from the prefix cache"):
@@ -112,13 +113,27 @@ def test_a_layer_that_is_not_invariant_gets_a_warning(tmp_path, monkeypatch):
     plain = LlamaMLP.forward
     monkeypatch.setattr(LlamaMLP, "forward", lambda mlp, x: plain(mlp, x) * (1 + 1e-6 * x.shape[1]))
     with pytest.warns(UserWarning, match="not batch-invariant"):
-        LLM(models.save_tiny(tmp_path, "llama", **ODD)).close()
+        llm = LLM(models.save_tiny(tmp_path, "llama", **ODD))
+    with llm:
+        assert not llm.batch_invariant
+
+
+@pytest.mark.filterwarnings("error:.*batch-invariant")
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [("qwen3_moe", {}), ("llama", {"runner": "native"}), ("llama", {"dtype": "float16"})],
+)
+def test_it_is_not_claimed_elsewhere(architecture, options, tmp_path):
+    with LLM(models.save_tiny(tmp_path, architecture), **options) as llm:
+        assert not llm.batch_invariant
 
 
 def test_a_fused_pass_that_differs_from_the_models_is_not_used(tiny_folder, monkeypatch):
     plain = LlamaMLP.forward
     monkeypatch.setattr(LlamaMLP, "forward", lambda mlp, x: plain(mlp, x) * 2)
-    with LLM(tiny_folder) as llm:
+    with pytest.warns(UserWarning, match="fused forward pass does not work"):
+        llm = LLM(tiny_folder)
+    with llm:
         [done] = llm.generate([[1, 2, 3]], greedy=True, max_tokens=1, logprobs=0)
     expected = models.plain_logprobs(models.plain_model(tiny_folder), [1, 2, 3])[-1].max()
     assert done.logprobs == pytest.approx([float(expected)], abs=1e-4)

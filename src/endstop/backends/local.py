@@ -43,6 +43,7 @@ class LocalBackend:
         checkpoint = self._checkpoint = opening.checkpoint
         engine = build_engine(checkpoint, parsed, checkpoint.usable_context(opening.max_model_len))
         self.context_length = engine.context_length
+        self.batch_invariant = engine.runner.is_batch_invariant
         self.thread = EngineThread(engine)
         self._loras: dict[Lora, LoraLayers] = {}
         weakref.finalize(self, self.thread.stop).atexit = False

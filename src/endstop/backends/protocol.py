@@ -119,6 +119,13 @@ class Forcible(Protocol):
         """The logprob modes that are best scored in this way."""
 
 
+@runtime_checkable
+class MaybeInvariant(Protocol):
+    """A backend that can tell whether a token's logits are the same bits in any batch."""
+
+    batch_invariant: bool
+
+
 def updatable(backend: Backend) -> Updatable:
     if not isinstance(backend, Updatable):
         raise RefusedError(

@@ -1,7 +1,5 @@
 """One step's attention on the CPU: which tokens the kernel takes together."""
 
-import math
-from functools import cache
 from operator import attrgetter
 
 import numpy as np
@@ -14,6 +12,7 @@ from endstop.kernels import cpu_attention
 from endstop.kernels.cpu import Array
 
 DTYPES = (torch.float32, torch.bfloat16)
+_NO_SINKS = np.empty(0, np.float32)
 
 
 class CpuAttention:
@@ -33,7 +32,7 @@ class CpuAttention:
                 position = span.start + offset
                 _join(blocks, len(tokens), position + 1, position if offset else common)
                 tokens.append((places[number] + offset, position, number, slot))
-        self._plan = np.array(tokens, np.int64), np.array(blocks, np.int64), page_table(spans)
+        self.plan = cpu_attention.Plan(np.array(tokens), np.array(blocks), page_table(spans))
 
     def __call__(
         self,
@@ -45,24 +44,17 @@ class CpuAttention:
         scoring: Scoring,
     ) -> torch.Tensor:
         output = torch.empty(1, query.shape[2], query.shape[1], value.shape[3], dtype=torch.float32)
-        new = (
-            np.ascontiguousarray(_array(x)[0].swapaxes(0, 1)) for x in (query.float(), key, value)
-        )
-        self.attend((*new, _array(key_cache), _array(value_cache)), scoring, output.numpy()[0])
-        return output.to(query.dtype)
-
-    def attend(self, arrays: tuple[Array, ...], scoring: Scoring, output: Array) -> None:
-        """`arrays` are the kernel's first five: the query, key and value, and the two caches."""
-        sinks = scoring.sinks
+        new = (_array(x)[0].swapaxes(0, 1) for x in (query.float(), key, value))
+        sinks = _NO_SINKS if scoring.sinks is None else scoring.sinks.float().numpy()
         cpu_attention.attend(
-            *arrays,
-            *self._plan,
-            float(scoring.scale),
-            scoring.window or 0,
-            float(scoring.softcap or 0),
-            _no_sinks(output.shape[1]) if sinks is None else sinks.float().numpy(),
-            output,
+            *map(np.ascontiguousarray, new),
+            _array(key_cache),
+            _array(value_cache),
+            self.plan,
+            (float(scoring.scale), scoring.window or 0, float(scoring.softcap or 0), sinks),
+            output.numpy()[0],
         )
+        return output.to(query.dtype)
 
 
 def _common_keys(one: Span[Tokens], two: Span[Tokens]) -> int:
@@ -89,8 +81,3 @@ def _join(blocks: list[list[int]], token: int, keys: int, common: int) -> None:
 
 def _array(tensor: torch.Tensor) -> Array:
     return (tensor if tensor.dtype == torch.float32 else tensor.view(torch.int16)).numpy()
-
-
-@cache
-def _no_sinks(heads: int) -> Array:
-    return np.full(heads, -math.inf, np.float32)

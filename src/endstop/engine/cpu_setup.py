@@ -1,6 +1,5 @@
 """Puts a packed runner on the CPU's kernels, which are faster than torch's and batch-invariant."""
 
-import logging
 import re
 import warnings
 from collections.abc import Callable
@@ -16,8 +15,6 @@ from endstop.engine.packed_runner import NotPackableError, PackedRunner
 from endstop.engine.trial import Trial
 from endstop.kernels.cpu_linear import pack_linears
 from endstop.kernels.cpu_norm import fuse_norms
-
-_log = logging.getLogger("endstop")
 
 _ACTIVATIONS = {each[0] if isinstance(each, tuple) else each for each in ACT2CLS.values()}
 
@@ -35,9 +32,12 @@ def use_cpu_kernels(runner: PackedRunner, model: Model, trial: Trial) -> None:
         raise NotPackableError("its logits differ with packed weights")
     if can_fuse(model):
         runner.fused = FusedLlama(model, runner.caches)
-        if not trial.passes(runner):
-            _log.info("The fused forward pass gives other logits, so the model's own runs.")
+        if problem := trial.problem_of(runner):
             runner.fused = None
+            warnings.warn(
+                f"The fused forward pass does not work, so the model's slower one runs: {problem}",
+                stacklevel=2,
+            )
     runner.is_batch_invariant = is_invariant and trial.is_batch_invariant(runner)
     if is_invariant and not runner.is_batch_invariant:
         warnings.warn(

@@ -62,11 +62,7 @@ def _packed_runner(model: Model, trial: Trial) -> PackedRunner:
 def _use_gpu_attention(runner: PackedRunner, model: Model, trial: Trial) -> None:
     """A kernel may fail on this model's head size alone, so it is tried on the model too."""
     runner.attention = gpu_attention(model.device, model.dtype)
-    try:
-        problem = None if trial.passes(runner) else "its logits differ from a plain forward's"
-    except Exception as error:
-        problem = f"{type(error).__name__}: {error}"
-    if problem:
+    if problem := trial.problem_of(runner):
         runner.attention = GatheredAttention
         warnings.warn(
             f"The attention kernel does not work for this model on {model.device}, so slower torch "

@@ -27,6 +27,13 @@ class Trial:
         spread = self._expected - self._expected.mean(-1, keepdim=True)
         return bool(error.norm() <= self._tolerance * spread.norm() + 1e-6)
 
+    def problem_of(self, runner: Runner) -> str | None:
+        """For a fast path that has a fallback."""
+        try:
+            return None if self.passes(runner) else "its logits differ from a plain forward's"
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+
     def is_batch_invariant(self, runner: Runner) -> bool:
         batched = _logits(runner, self._token_ids, [_TOKENS])[:1]
         return torch.equal(batched, _logits(runner, self._token_ids[:1], [_TOKENS - 1, _TOKENS]))

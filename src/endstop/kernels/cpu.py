@@ -15,6 +15,7 @@ from numba.extending import intrinsic
 from endstop.kernels.disk_cache import cached_if_possible
 
 Array = Any  # a NumPy array inside a kernel
+Share = tuple[int, int]  # one thread's part of some work: its number, and how many there are
 
 LOG2_E = 1 / math.log(2)
 _INFINITY_BITS = 0x7F800000
@@ -64,6 +65,12 @@ def parallel(function: Callable[..., Any]) -> Any:
             return kernel(*arguments, threads)
 
     return launch
+
+
+@inner
+def stretch_of(count: int, share: Share) -> tuple[int, int]:
+    """The start and the stop of a share's items."""
+    return count * share[0] // share[1], count * (share[0] + 1) // share[1]
 
 
 def _bitcast(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -121,7 +128,9 @@ def exp2(power: np.float32) -> np.float32:
     power = power if power > np.float32(-100) else np.float32(-100)
     rounded = power + np.float32(_ROUNDER)
     x = power - (rounded - np.float32(_ROUNDER))
-    series = np.float32(1.3276472e-3) * x + np.float32(9.6755413e-3)
-    series = (series * x + np.float32(5.5507133e-2)) * x + np.float32(2.4022120e-1)
-    series = (series * x + np.float32(6.9314697e-1)) * x + np.float32(1)
+    # In pairs, since the CPU would wait for each step of Horner's rule.
+    high = np.float32(1.3276472e-3) * x + np.float32(9.6755413e-3)
+    middle = np.float32(5.5507133e-2) * x + np.float32(2.4022120e-1)
+    low = np.float32(6.9314697e-1) * x + np.float32(1)
+    series = (high * (x * x) + middle) * (x * x) + low
     return series * float_from_bits(np.int32(bits_of(rounded) << 23))

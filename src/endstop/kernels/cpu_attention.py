@@ -9,13 +9,23 @@ A page of keys is stored as [dim, 16], which is a panel of cpu_tile.py. Values a
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import prange
 
 from endstop.contract.model_input import PAGE_TOKENS
-from endstop.kernels.cpu import LOG2_E, Array, as_written, exp2, inner, parallel, peak_of
+from endstop.kernels.cpu import (
+    LOG2_E,
+    Array,
+    Share,
+    allocating,
+    as_written,
+    exp2,
+    inner,
+    parallel,
+    peak_of,
+)
 from endstop.kernels.cpu_tile import PANEL, multiply_pair, widen
 
 assert PAGE_TOKENS == PANEL
@@ -28,6 +38,19 @@ _FIRST_ROW, _END_ROW, _START, _COUNT, _SLOT, _VISIT_WIDTH = range(6)
 _LONGEST_RUN = 64  # values that stay in the L1 cache while the rows pass
 
 
+class Plan(NamedTuple):
+    """One step's tokens. Every layer uses the same."""
+
+    tokens: Array  # [tokens, 4], block after block
+    blocks: Array  # [blocks, 3]: a start and a stop in `tokens`, and how many keys these share
+    page_table: Array
+
+
+# The scale, the window or 0, the soft cap or 0, and the sinks: [heads], or empty.
+Scoring = tuple[float, int, float, Array]
+Scratch = tuple[Array, Array, Array, Array, Array]
+
+
 @parallel
 def attend(
     query: Array,  # [tokens, heads, dim]
@@ -35,51 +58,77 @@ def attend(
     value: Array,
     key_cache: Array,  # [kv_heads, slots, dim], in float32 or as bfloat16's bits
     value_cache: Array,
-    tokens: Array,  # [tokens, 4], block after block
-    blocks: Array,  # [blocks, 3]: a start and a stop in `tokens`, and how many keys these share
-    page_table: Array,
-    scale: float,
-    window: int,  # 0 for none, and the same for `softcap`
-    softcap: float,
-    sinks: Array,  # [heads], and minus infinity for none
+    plan: Plan,
+    scoring: Scoring,
     output: Array,  # [tokens, heads, value_dim]
     lanes: int,
 ) -> None:
-    _store(key, value, key_cache, value_cache, tokens)
-    kv_heads, pages = len(key_cache), page_table.shape[1]
-    group = query.shape[1] // kv_heads
-    rows = min(BLOCK_TOKENS, len(tokens)) * group
+    for token in range(len(plan.tokens)):
+        place = plan.tokens[token, PLACE]
+        store(key[place], value[place], key_cache, value_cache, plan.tokens[token, SLOT])
     for lane in prange(lanes):
-        scratch = (
-            np.empty((rows, query.shape[2]), np.float32),
-            np.empty((rows, (pages | 1) * PAGE_TOKENS), np.float32),  # odd, against cache conflicts
-            np.empty((rows, output.shape[2]), np.float32),
-            np.empty(rows, np.float32),
-        )
-        visits = np.empty((BLOCK_TOKENS * pages, _VISIT_WIDTH), np.int64)
-        for task in range(lane, len(blocks) * kv_heads, lanes):
-            block, head = blocks[task // kv_heads], task % kv_heads
-            own = tokens[block[0] : block[1]]
-            count = _list_visits(own, block[2], page_table, window, group, visits)
-            caches, scoring = (key_cache[head], value_cache[head]), (scale, window, softcap, sinks)
-            _attend(
-                query, head * group, group, own, visits[:count], caches, scoring, scratch, output
-            )
+        scratch = make_scratch(plan, query.shape[1] // len(key_cache), key.shape[2], value.shape[2])
+        share = np.int64(lane), lanes
+        attend_share(query, key_cache, value_cache, plan, scoring, scratch, output, share)
+
+
+@allocating
+def make_scratch(plan: Plan, group: int, dim: int, value_dim: int) -> Scratch:
+    rows, pages = min(BLOCK_TOKENS, len(plan.tokens)) * group, plan.page_table.shape[1]
+    queries, mixed = np.empty((rows, dim), np.float32), np.empty((rows, value_dim), np.float32)
+    scores = np.empty((rows, (pages | 1) * PAGE_TOKENS), np.float32)  # odd, against cache conflicts
+    visits = np.empty((BLOCK_TOKENS * pages, _VISIT_WIDTH), np.int64)
+    return queries, scores, mixed, np.empty(rows, np.float32), visits
 
 
 @inner
-def _store(key: Array, value: Array, key_cache: Array, value_cache: Array, tokens: Array) -> None:
-    dim = key.shape[2]
+def store(key: Array, value: Array, key_cache: Array, value_cache: Array, slot: int) -> None:
+    """One token's: [kv_heads, dim]."""
+    dim = key.shape[1]
     for head in range(len(key_cache)):
-        keys = key_cache[head].reshape(-1)
-        for token in range(len(tokens)):
-            place, slot = tokens[token, PLACE], tokens[token, SLOT]
-            source, target = key[place, head], keys[_key_page(slot, dim) + slot % PAGE_TOKENS :]
-            for d in range(dim):
-                target[d * PAGE_TOKENS] = source[d]
-            source, target = value[place, head], value_cache[head, slot]
+        column = key_cache[head].reshape(-1)[_key_page(slot, dim) + slot % PAGE_TOKENS :]
+        for d in range(dim):
+            column[d * PAGE_TOKENS] = key[head, d]
+        for d in range(value.shape[1]):
+            value_cache[head, slot, d] = value[head, d]
+
+
+@inner
+def attend_share(
+    query: Array,  # it may have more heads than `output`, which are left alone
+    key_cache: Array,
+    value_cache: Array,
+    plan: Plan,
+    scoring: Scoring,
+    scratch: Scratch,
+    output: Array,
+    share: Share,
+) -> None:
+    """In a task, each of a token's `group` query heads is a row."""
+    scale, window, softcap, sinks = scoring
+    queries, scores, mixed, totals, visits = scratch
+    kv_heads, group = len(key_cache), output.shape[1] // len(key_cache)
+    for task in range(share[0], len(plan.blocks) * kv_heads, share[1]):
+        block, kv_head = plan.blocks[task // kv_heads], task % kv_heads
+        tokens, first_head = plan.tokens[block[0] : block[1]], kv_head * group
+        own = visits[: _list_visits(tokens, block[2], plan.page_table, window, group, visits)]
+        for row in range(len(tokens) * group):
+            source = query[tokens[row // group, PLACE], first_head + row % group]
             for d in range(len(source)):
-                target[d] = source[d]
+                queries[row, d] = source[d] * np.float32(scale)
+            for d in range(mixed.shape[1]):
+                mixed[row, d] = 0
+        _score(queries, key_cache[kv_head], own, scores)
+        for row in range(len(tokens) * group):
+            position = tokens[row // group, POSITION]
+            sink = sinks[first_head + row % group] if len(sinks) else np.float32(-math.inf)
+            visible = scores[row][_first_key(position, window) : position + 1]
+            totals[row] = _weigh(visible, np.float32(softcap), sink)
+        _mix(scores, value_cache[kv_head], own, mixed)
+        for row in range(len(tokens) * group):
+            target = output[tokens[row // group, PLACE], first_head + row % group]
+            for d in range(len(target)):
+                target[d] = mixed[row, d] / totals[row]
 
 
 @inner
@@ -121,39 +170,6 @@ def _list_visits(
             visit[_SLOT] = pages[start // PAGE_TOKENS] * PAGE_TOKENS + offset
             start, count = start + visit[_COUNT], count + 1
     return count
-
-
-@inner
-def _attend(
-    query: Array,
-    first_head: int,
-    group: int,
-    tokens: Array,
-    visits: Array,
-    caches: tuple[Array, Array],
-    scoring: tuple[float, int, float, Array],
-    scratch: tuple[Array, Array, Array, Array],
-    output: Array,
-) -> None:
-    """One task. Each of a token's `group` query heads is a row."""
-    scale, window, softcap, sinks = scoring
-    queries, scores, mixed, totals = scratch
-    for row in range(len(tokens) * group):
-        source = query[tokens[row // group, PLACE], first_head + row % group]
-        for d in range(len(source)):
-            queries[row, d] = source[d] * np.float32(scale)
-        for d in range(mixed.shape[1]):
-            mixed[row, d] = 0
-    _score(queries, caches[0], visits, scores)
-    for row in range(len(tokens) * group):
-        position = tokens[row // group, POSITION]
-        visible = scores[row][_first_key(position, window) : position + 1]
-        totals[row] = _weigh(visible, np.float32(softcap), sinks[first_head + row % group])
-    _mix(scores, caches[1], visits, mixed)
-    for row in range(len(tokens) * group):
-        target = output[tokens[row // group, PLACE], first_head + row % group]
-        for d in range(len(target)):
-            target[d] = mixed[row, d] / totals[row]
 
 
 @inner

@@ -8,6 +8,7 @@ from endstop.kernels.cpu import Array, allocating, exp2, float_from_bits, inner
 from endstop.kernels.cpu_mass import BLOCK
 
 _BINS = 1024
+_STRIP = 32  # testing so many logits at once is quicker than copying them one by one
 
 
 @inner
@@ -50,7 +51,12 @@ def _gather(values: Array, peaks: Array, bound: float, scratch: Array) -> int:
     count, bottom = 0, np.float32(bound)
     for block in range(len(peaks)):
         if peaks[block] >= bottom:
-            count = _keep(values[block * BLOCK : (block + 1) * BLOCK], bottom, scratch, count)
+            for start in range(block * BLOCK, (block + 1) * BLOCK, _STRIP):
+                part, is_wanted = values[start : start + _STRIP], False
+                for i in range(len(part)):
+                    is_wanted |= part[i] >= bottom
+                if is_wanted:
+                    count = _keep(part, bottom, scratch, count)
     return count
 
 

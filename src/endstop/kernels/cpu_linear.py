@@ -12,13 +12,12 @@ import torch
 from numba import prange
 from transformers.pytorch_utils import Conv1D
 
-from endstop.kernels.cpu import Array, inner, parallel
-from endstop.kernels.cpu_tile import PANEL, multiply_pair
+from endstop.kernels.cpu import Array, Share, inner, parallel, stretch_of
+from endstop.kernels.cpu_tile import PANEL, TILE, multiply_pair
 
 _BLOCK_FLOATS = 1 << 16  # of the rows that stay in the cache while the panels pass
 _FEWEST_BLOCK_ROWS = 48
-_MOST_MATRICES = 3
-_NO_PANELS = np.empty((0, 0, PANEL), np.int16)
+_READ_AHEAD = 512  # weights
 
 
 def pack(weight: torch.Tensor) -> Array:
@@ -38,46 +37,43 @@ def unpack(panels: Array, outputs: int) -> torch.Tensor:
     return torch.from_numpy(panels).view(stored).transpose(1, 2).flatten(0, 1)[:outputs].float()
 
 
-def multiply(x: Array, output: Array, *matrices: Array) -> None:
-    """x: [rows, inputs]. The products with up to three packed matrices go side by side."""
-    _multiply(x, matrices + (_NO_PANELS,) * (_MOST_MATRICES - len(matrices)), output)
-
-
 @parallel
-def _multiply(x: Array, matrices: tuple[Array, ...], output: Array, lanes: int) -> None:
+def _multiply(x: Array, panels: Array, output: Array, lanes: int) -> None:
     for lane in prange(lanes):
-        _multiply_share(x, matrices, output, np.int64(lane), lanes)
+        multiply_share(x, panels, output, np.int64(0), (np.int64(lane), lanes))
 
 
 @inner
-def _multiply_share(
-    x: Array, matrices: tuple[Array, ...], output: Array, lane: int, lanes: int
+def multiply_share(
+    x: Array,  # [rows, inputs]
+    panels: Array,
+    output: Array,  # [rows, any width]
+    column: int,  # where the product begins in `output`
+    share: Share,
 ) -> None:
-    """A lane takes one stretch of each matrix's panels, and reads it from end to end."""
+    """A share is one stretch of the panels. Its two halves are read side by side."""
+    (start, stop), size = stretch_of(len(panels), share), x.shape[1] * PANEL
+    half = (stop - start + 1) // 2
     blocks = max(1, len(x) // max(_FEWEST_BLOCK_ROWS, _BLOCK_FLOATS // x.shape[1]))
     for block in range(blocks if len(x) else 0):
-        rows = slice(len(x) * block // blocks, len(x) * (block + 1) // blocks)
-        column, size = 0, x.shape[1] * PANEL
-        for panels in matrices:
-            first, last = len(panels) * lane // lanes, len(panels) * (lane + 1) // lanes - 1
-            for one in range(first, last + 1, 2):
-                two = min(one + 1, last)
-                pair = one * size, two * size
-                upcoming = min(one + 2, last) * size, min(one + 3, last) * size
-                columns = column + one * PANEL, column + two * PANEL
-                rest = PANEL, pair, upcoming, output[rows], columns, False
-                if panels.shape[2] == PANEL:
-                    multiply_pair(x[rows], panels, *rest)
-                else:
-                    multiply_pair(x[rows], panels.view(np.float32), *rest)
-            column += len(panels) * PANEL
+        rows = slice(*stretch_of(len(x), (block, blocks)))
+        # One row keeps pace with memory. More would leave it idle, unless it reads a panel ahead.
+        ahead = min(size, _READ_AHEAD) if len(x) <= TILE else size
+        for one in range(start, start + half):
+            two = one + half if one + half < stop else one
+            pair, columns = (one * size, two * size), (column + one * PANEL, column + two * PANEL)
+            rest = PANEL, pair, (pair[0] + ahead, pair[1] + ahead), output[rows], columns, False
+            if panels.shape[2] == PANEL:
+                multiply_pair(x[rows], panels, *rest)
+            else:
+                multiply_pair(x[rows], panels.view(np.float32), *rest)
 
 
 def product(x: torch.Tensor, panels: Array, outputs: int) -> torch.Tensor:
     """x: [..., inputs], in float32."""
     given, width = np.ascontiguousarray(x.numpy()), len(panels) * PANEL
     output = np.empty((*given.shape[:-1], width), np.float32)
-    multiply(given.reshape(-1, given.shape[-1]), output.reshape(-1, width), panels)
+    _multiply(given.reshape(-1, given.shape[-1]), panels, output.reshape(-1, width))
     return torch.from_numpy(np.ascontiguousarray(output[..., :outputs]))
 
 
@@ -96,6 +92,7 @@ class PackedLinear(torch.nn.Module):
 
     def set_panels(self, panels: Array) -> None:
         self.panels = panels
+        self.place = panels.ctypes.data, panels.shape[2]  # for a kernel that takes addresses
 
     @property
     def weight(self) -> torch.Tensor:

@@ -1,12 +1,23 @@
 """Sums of probability mass over a row of logits. They skip the blocks that cannot matter."""
 
 import math
+from typing import Any
 
 import numpy as np
 
-from endstop.kernels.cpu import LOG2_E, Array, exp2, inner, peak_of, read_ahead
+from endstop.kernels.cpu import (
+    LOG2_E,
+    Array,
+    as_written,
+    exp2,
+    float_from_bits,
+    inner,
+    peak_of,
+    read_ahead,
+)
 
 BLOCK = 256
+ROUGHNESS = 1.07  # rough masses are too high, but by less than this factor
 _NEGLIGIBLE = 30.0  # nats under the peak; a million such tokens hold 1e-7 of the mass
 _READ_AHEAD, _LINE = 4 * BLOCK, 16  # in logits
 
@@ -43,31 +54,40 @@ def scan(values: Array, peaks: Array, temperature: float) -> tuple[float, float]
     return peak, total
 
 
-@inner
-def masses(
-    values: Array, peaks: Array, peak: float, temperature: float, floor: float, mark: float
-) -> tuple[float, float]:
-    """The sums of exp((x - peak) / temperature) over x >= floor, and over x > mark >= floor.
+def _summing(power_of_2: Any) -> Any:
+    @inner
+    def masses(
+        values: Array, peaks: Array, peak: float, temperature: float, floor: float, mark: float
+    ) -> tuple[float, float]:
+        """The sums of exp((x - peak) / temperature) over x >= floor, and over x > mark >= floor.
 
-    Both bounds are float32 values.
-    """
-    rate, top, bottom, middle = (
-        rate_of(temperature),
-        np.float32(peak),
-        np.float32(floor),
-        np.float32(mark),
-    )
-    lowest, total, above = max(floor, peak - _NEGLIGIBLE * temperature), 0.0, 0.0
-    for block in range(len(peaks)):
-        if peaks[block] >= lowest:
-            part = values[block * BLOCK : (block + 1) * BLOCK]
-            subtotal = upper = np.float32(0)
-            for i in range(len(part)):
-                weight = exp2((part[i] - top) * rate)
-                subtotal += weight if part[i] >= bottom else np.float32(0)
-                upper += weight if part[i] > middle else np.float32(0)
-            total, above = total + subtotal, above + upper
-    return total, above
+        Both bounds are float32 values.
+        """
+        rate, top = rate_of(temperature), np.float32(peak)
+        bottom, middle = np.float32(floor), np.float32(mark)
+        lowest, total, above = max(floor, peak - _NEGLIGIBLE * temperature), 0.0, 0.0
+        for block in range(len(peaks)):
+            if peaks[block] >= lowest:
+                part = values[block * BLOCK : (block + 1) * BLOCK]
+                subtotal = upper = np.float32(0)
+                for i in range(len(part)):
+                    weight = power_of_2((part[i] - top) * rate)
+                    subtotal += weight if part[i] >= bottom else np.float32(0)
+                    upper += weight if part[i] > middle else np.float32(0)
+                total, above = total + subtotal, above + upper
+        return total, above
+
+    return masses
+
+
+@as_written
+def _rough_exp2(power: np.float32) -> np.float32:
+    """A straight line between the powers of 2, which is what a float's own bits are."""
+    power = power if power > np.float32(-100) else np.float32(-100)
+    return float_from_bits(np.int32(power * np.float32(2**23) + np.float32(127 * 2**23)))
+
+
+masses, rough_masses = _summing(exp2), _summing(_rough_exp2)
 
 
 @inner

@@ -6,12 +6,20 @@ import numpy as np
 from numba import prange
 
 from endstop.kernels import layout as at
-from endstop.kernels.cpu import Array, allocating, as_written, inner, parallel
+from endstop.kernels.cpu import Array, as_written, inner, parallel
+from endstop.kernels.cpu_draw import draw
 from endstop.kernels.cpu_floor import floor_by_weight, min_p_floor, next_up, top_k_bound
-from endstop.kernels.cpu_mass import BLOCK, mass_of_peaks, masses, rate_of, scan
+from endstop.kernels.cpu_mass import (
+    BLOCK,
+    ROUGHNESS,
+    mass_of_peaks,
+    masses,
+    rate_of,
+    rough_masses,
+    scan,
+)
 
 _NEAR = 7.0  # nats under the peak
-_MOST_NOISE = 22.9  # what the smallest 32-bit hash gives
 
 
 @parallel
@@ -88,7 +96,7 @@ def _filtered_draw(
         bound = peak + temperature * (math.log(left_out / len(values)) - 0.01)
     # Rejection sampling: a winner that top-p keeps also wins among all that it keeps.
     while True:
-        token = _draw(values, peaks, peak, max(floor, bound), first, settings)
+        token = draw(values, peaks, peak, max(floor, bound), first, settings)
         if top_p == 1 or _top_p_keeps(values, peaks, peak, top_k_floor, token, settings):
             break
         bound = next_up(values[token])
@@ -104,7 +112,7 @@ def _filtered_draw(
 def _top_p_keeps(
     values: Array, peaks: Array, peak: float, top_k_floor: float, token: int, settings: Array
 ) -> bool:
-    """The tokens near the peak are in few blocks, and their mass is enough to settle most draws."""
+    """The tokens near the peak are in few blocks, and a rough sum of them settles most draws."""
     temperature, top_p, logit = (
         settings[at.TEMPERATURE],
         settings[at.TOP_P],
@@ -113,53 +121,12 @@ def _top_p_keeps(
     if logit == peak:
         return True
     near = max(top_k_floor, min(logit, np.float64(np.float32(peak - _NEAR * temperature))))
-    total, likelier = masses(values, peaks, peak, temperature, near, logit)
-    if likelier >= top_p * total and near > top_k_floor:
-        total, _ = masses(values, peaks, peak, temperature, top_k_floor, peak)
+    for floor in (near, top_k_floor):
+        total, likelier = rough_masses(values, peaks, peak, temperature, floor, logit)
+        against, in_favour = (1 - top_p) * likelier, top_p * (total - likelier)
+        if against * ROUGHNESS < in_favour:
+            return True
+    if against > in_favour * ROUGHNESS:
+        return False
+    total, likelier = masses(values, peaks, peak, temperature, top_k_floor, logit)
     return likelier < top_p * total
-
-
-@allocating
-def _draw(
-    values: Array, peaks: Array, peak: float, floor: float, first: int, settings: Array
-) -> int:
-    """The Gumbel argmax over x >= floor. `first` is the peak's token."""
-    temperature, bottom = settings[at.TEMPERATURE], np.float32(floor)
-    low, high = np.uint32(settings[at.KEY_LOW]), np.uint32(settings[at.KEY_HIGH])
-    hashes = np.empty(BLOCK, np.uint32)
-    winner, best = first, _gumbel(_hash(np.uint32(first), low, high))
-    for block in range(len(peaks)):
-        height = (peaks[block] - peak) / temperature
-        if peaks[block] < bottom or height + _MOST_NOISE < best:
-            continue
-        part, start = values[block * BLOCK : (block + 1) * BLOCK], np.uint32(block * BLOCK)
-        # The noise is under -log(hash / 2**32), so only hashes under this limit can win.
-        limit = np.uint32(min(2.0**32 - 1, 2.0**32 * math.exp(height - best) + 1))
-        smallest = np.uint32(0xFFFFFFFF)
-        for i in range(len(part)):
-            hashes[i] = _hash(np.uint32(start + np.uint32(i)), low, high)
-            smallest = min(smallest, hashes[i])
-        if smallest <= limit:
-            for i in range(len(part)):
-                if hashes[i] <= limit and part[i] >= bottom:
-                    score = (part[i] - peak) / temperature + _gumbel(hashes[i])
-                    if score > best:
-                        winner, best = block * BLOCK + i, score
-    return winner
-
-
-@inner
-def _hash(token: np.uint32, low: np.uint32, high: np.uint32) -> np.uint32:
-    return _mix(np.uint32(_mix(np.uint32(token ^ low)) ^ high))
-
-
-@inner
-def _mix(word: np.uint32) -> np.uint32:
-    word = np.uint32(np.uint32(word ^ (word >> np.uint32(16))) * np.uint32(at.MIX_1))
-    word = np.uint32(np.uint32(word ^ (word >> np.uint32(13))) * np.uint32(at.MIX_2))
-    return np.uint32(word ^ (word >> np.uint32(16)))
-
-
-@inner
-def _gumbel(hashed: np.uint32) -> float:
-    return -math.log(-math.log1p(-(hashed + 0.5) / 2.0**32))

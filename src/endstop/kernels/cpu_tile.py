@@ -16,7 +16,7 @@ from numba.extending import intrinsic
 from endstop.kernels.cpu import Array, emit_prefetch, inner
 
 PANEL = 16
-_TILE = 6  # rows at a time. Their sums take 12 of AVX2's 16 registers, and leave 4 for operands.
+TILE = 6  # rows at a time. Their sums take 12 of AVX2's 16 registers, and leave 4 for operands.
 _HAS_WIDE_REGISTERS = bool(binding.get_host_cpu_features().get("avx512f"))
 
 _INT = ir.IntType(32)
@@ -38,7 +38,7 @@ def multiply_pair(
     columns: Pair,  # where the two products go in `output`
     accumulate: bool,
 ) -> None:
-    tiles, row = (len(x) + _TILE - 1) // _TILE, 0
+    tiles, row = (len(x) + TILE - 1) // TILE, 0
     # The tiles share the reading ahead, so that memory is busy during all of them.
     pace = (PANEL * weights.itemsize + tiles - 1) // tiles
     for tile in range(tiles):
@@ -85,7 +85,7 @@ def _tile(
         ]
         tile, count = _Tile(b, *given[:-1]), given[-1]
         size = count.type
-        for rows in range(1, _TILE + 1):
+        for rows in range(1, TILE + 1):
             with b.if_then(b.icmp_signed("==", count, size(rows))):
                 if tile.has_registers_for_both(rows):
                     tile.build(rows, [ir.IntType(1)(0), ir.IntType(1)(1)])

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from endstop.contract.completion import ranked
 from endstop.contract.errors import ALL_BANNED, NOT_FINITE, SamplingError
-from endstop.contract.params import FILTERS
+from endstop.contract.params import FILTERS, SamplingParams
 from endstop.contract.replay import as_kept_set
 from endstop.kernels import layout as at
 from endstop.sampling.edits import edit_logits, has_edits
@@ -71,8 +71,7 @@ def sample_batch(logits: torch.Tensor, rows: Sequence[Row], kernel: SampleKernel
     shared: dict[int, Any] = {}
     for number, place in with_edits.items():
         edit_logits(edited[place].copy_(logits[number]), rows[number], shared)
-    table = [x for n, row in enumerate(rows) for x in _settings(row, size, with_edits.get(n, -1))]
-    settings = np.array(table, np.float64).reshape(len(rows), at.EDITED_ROW + 1)
+    settings = _settings(rows, size, with_edits)
 
     def run(settings: NDArray[np.float64]) -> torch.Tensor:
         results = logits.new_zeros(len(rows), at.FLOOR + 1, dtype=torch.float64)
@@ -95,6 +94,8 @@ def sample_batch(logits: torch.Tensor, rows: Sequence[Row], kernel: SampleKernel
 
     draws.kept_sets = {n: () for n, row in enumerate(rows) if row.params.return_kept_sets}
     cut = [n for n in draws.kept_sets if rows[n].cuts_tokens]
+    if not cut:
+        return draws
     # A kernel finds the filters' floor only for a processed logprob.
     floors = draws.results[:, at.FLOOR]
     if (settings[cut, at.MODE] != at.PROCESSED).any():
@@ -144,10 +145,20 @@ def _likeliest_ids(logits: torch.Tensor, count: int) -> torch.Tensor:
     return ranks.topk(count, largest=False, sorted=False).indices
 
 
-def _settings(row: Row, size: int, edited_row: int) -> tuple[float, ...]:
-    params = row.params
+def _settings(rows: Sequence[Row], size: int, with_edits: dict[int, int]) -> NDArray[np.float64]:
+    """The kernel's table. Rows often share their `params`, which are then read once."""
+    distinct = {id(row.params): row.params for row in rows}
+    read = {key: _read_params(params, size) for key, params in distinct.items()}
+    table: list[float] = []
+    for number, row in enumerate(rows):
+        shaping, mode = read[id(row.params)]
+        key = noise_key(row.seed, row.position) if shaping[at.TEMPERATURE] else (0, 0)
+        table += (*shaping, *key, mode, with_edits.get(number, -1))
+    return np.array(table, np.float64).reshape(len(rows), at.EDITED_ROW + 1)
+
+
+def _read_params(params: SamplingParams, size: int) -> tuple[tuple[float, ...], int]:
     filters = {name: getattr(params, name) for name in FILTERS}
     filters["top_k"] = params.top_k if params.top_k and params.top_k < size else 0
-    key = noise_key(row.seed, row.position) if params.temperature else (0, 0)
     mode = at.NO_LOGPROB if params.logprobs is None else MODE_CODES[params.logprobs_mode]
-    return params.temperature, *filters.values(), *key, mode, edited_row
+    return (params.temperature, *filters.values()), mode

@@ -62,15 +62,15 @@ def sample(
     fresh, rows = seeds.fresh_seed(), []
     for number, layer in enumerate(given):
         own = resolved[id(layer)]
-        row = Row(own, fresh + number if own.seed is None else own.seed, places[number])
-        if shared and own.seed is not None:
-            row.seed = seeds.row_seed(own.seed, number)
-        row.prompt_token_ids = prompts[number] if prompts else ()
-        row.output_token_ids = outputs[number] if outputs else ()
-        row.allowed = None if masks is None else masks[number]
-        if row.position < own.min_tokens:
-            row.banned = own.stop_token_ids
-        rows.append(row)
+        seed, position = own.seed, places[number]
+        if seed is None:
+            seed = fresh + number
+        elif shared:
+            seed = seeds.row_seed(seed, number)
+        history = prompts[number] if prompts else (), outputs[number] if outputs else ()
+        banned = own.stop_token_ids if position < own.min_tokens else ()
+        mask = None if masks is None else masks[number]
+        rows.append(Row(own, seed, position, *history, banned, mask))
 
     draws = sample_batch(logits.detach(), rows, kernels_for(logits.device).sample)
     token_ids = draws.token_ids
