@@ -5,8 +5,12 @@ from functools import partial
 import numpy as np
 import torch
 
-from benchmarks.timing import median_seconds
+from benchmarks.timing import seconds_of
 from endstop.kernels.cpu_linear import pack, product
+
+
+def _best_seconds(works):
+    return min(seconds_of(work) for _ in range(15) for work in works)
 
 
 def matrix_rate():
@@ -14,7 +18,7 @@ def matrix_rate():
     size = 1536
     x, weight = torch.randn(size, size), torch.randn(size, size)
     works = partial(torch.mm, x, weight), partial(product, x, pack(weight), size)
-    return 2 * size**3 / min(median_seconds(works, 15))
+    return 2 * size**3 / _best_seconds(works)
 
 
 def memory_bandwidth():
@@ -22,4 +26,4 @@ def memory_bandwidth():
     panels = np.ones((1 << 14, 1 << 10, 16), np.float32)  # NumPy asks for huge pages
     x, packed = torch.ones(1, 1 << 10), panels.view(np.int16)
     works = torch.from_numpy(panels).sum, partial(product, x, packed, 1)
-    return panels.nbytes / min(median_seconds(works, 7))
+    return panels.nbytes / _best_seconds(works)

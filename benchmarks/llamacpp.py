@@ -25,7 +25,8 @@ class Settings(NamedTuple):
 
     def __str__(self):
         unified = " -kvu" * self.unified_cache
-        return f"{self.weights} -ctk {self.cache} -ctv {self.cache} -fa {self.flash_attention}{unified}"
+        types = f"{self.weights} -ctk {self.cache} -ctv {self.cache}"
+        return f"{types} -fa {self.flash_attention}{unified}"
 
 
 CHANGES = [{"weights": "BF16"}, {"weights": "F32"}, {"cache": "f32"}, {"flash_attention": "off"}]

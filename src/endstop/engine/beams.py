@@ -7,17 +7,15 @@ import torch
 
 from endstop.contract.completion import TopLogprobs
 from endstop.contract.errors import NOT_FINITE, SamplingError
-from endstop.contract.params import SamplingParams
 from endstop.contract.sample import Chunk, Sample
 from endstop.engine.sequence import Sequence
 from endstop.kernels import layout as at
 from endstop.sampling.batch import SampleKernel, logprobs_of, sample_batch
 from endstop.sampling.edits import edit_logits
-from endstop.sampling.row import Row
+from endstop.sampling.row import Row, raw_scoring
 
 # Candidates beyond the width, for those that a stop string ends.
 _SPARE_CANDIDATES = 32
-_SCORING = SamplingParams(temperature=0, logprobs=0, logprobs_mode="raw")
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ class Candidate:
 
 def raw_logprobs(logits: torch.Tensor, kernel: SampleKernel) -> torch.Tensor:
     """Of one row, in float64: the bits that the sampler would give each token."""
-    results = sample_batch(logits[None], [Row(_SCORING)], kernel).results
+    results = sample_batch(logits[None], [Row(raw_scoring())], kernel).results
     return logprobs_of(logits[None], results)[0].masked_fill_(results[0, at.TOKEN] < 0, math.nan)
 
 

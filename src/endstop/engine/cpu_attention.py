@@ -43,7 +43,9 @@ class CpuAttention:
         value_cache: torch.Tensor,
         scoring: Scoring,
     ) -> torch.Tensor:
-        output = torch.empty(1, query.shape[2], query.shape[1], value.shape[3], dtype=torch.float32)
+        output = query.new_empty(
+            1, query.shape[2], query.shape[1], value.shape[3], dtype=torch.float32
+        )
         new = (_array(x)[0].swapaxes(0, 1) for x in (query.float(), key, value))
         sinks = _NO_SINKS if scoring.sinks is None else scoring.sinks.float().numpy()
         cpu_attention.attend(

@@ -21,7 +21,7 @@ from endstop.engine.lora import LoraLayers, Matrices
 from endstop.engine.mask_turn import MaskTurn
 from endstop.engine.options import EngineOptions
 from endstop.engine.pages import PagePool
-from endstop.engine.prompt_scores import PromptScores
+from endstop.engine.prompt_scores import score_prompts
 from endstop.engine.routing import RoutingLog
 from endstop.engine.runner import Runner
 from endstop.engine.scheduler import Scheduler
@@ -152,7 +152,7 @@ class Engine:
             runs += [_run(beam.span.sequence, [])] * len(token_ids)
         token_ids = torch.cat([draws.token_ids, *(token_ids for token_ids, _ in offers)])
         judged_runs = self._finisher.judge(token_ids, runs)
-        PromptScores([each.span for each in work], logits, self._kernels.sample).record()
+        score_prompts([each.span for each in work], logits, self._kernels.sample)
         judgements = iter(judged_runs.tolist())
 
         for each in work:

@@ -13,7 +13,7 @@ from endstop.kernels import cpu_attention as attention
 from endstop.kernels.cpu import LOG2_E, Array, Share, as_written, exp2, inner, parallel, stretch_of
 from endstop.kernels.cpu_linear import multiply_share
 from endstop.kernels.cpu_norm import normalise_row
-from endstop.kernels.cpu_phases import PROGRESS_WIDTH, finish_share, take_share
+from endstop.kernels.cpu_phases import finish_share, new_progress, take_share
 from endstop.kernels.cpu_tile import PANEL
 
 # A layer's weights come as addresses, so that one compiled kernel takes any number of layers.
@@ -29,10 +29,13 @@ _BIASES, _HEAD_NORMS, _INPUT_NORM, _MLP_NORM = 0, 3, 5, 6
 # A row of `caches`: two addresses, and the sliding window or 0.
 _KEYS, _VALUES, _WINDOW = range(3)
 
+# A layer's phases. Threads share a product by its outputs, and the rest by tokens.
 _NORM, _QKV, _ROTATE, _ATTEND, _OUT, _NORM_AGAIN, _GATE_UP, _ACTIVATE, _SHRINK, _PHASES = range(10)
 
 
 class Weights(NamedTuple):
+    """The caller keeps alive all that the addresses point to."""
+
     matrices: Array  # [layers, 7, 2]
     vectors: Array  # [layers, 7]
     last_norm: Array  # [hidden]
@@ -60,7 +63,8 @@ def forward(
     weights: Weights, state: Activations, caches: Array, slot_count: int, plan: attention.Plan
 ) -> None:
     """caches: [layers, 3]."""
-    _forward(weights, state, caches, slot_count, plan, np.zeros(PROGRESS_WIDTH, np.int64))
+    progress = new_progress(len(caches) * _PHASES + 2)  # the last norm, and the head
+    _forward(weights, state, caches, slot_count, plan, progress)
 
 
 @parallel
@@ -77,9 +81,8 @@ def _forward(
     kv_heads = (state.qkv.shape[1] - heads) // 2
     for _ in prange(lanes):
         scratch = attention.make_scratch(plan, heads // kv_heads, dim, dim)
-        _run_lane(
-            weights, state, caches, (kv_heads, slot_count, dim), plan, scratch, progress, lanes
-        )
+        cache_shape = kv_heads, slot_count, dim
+        _run_lane(weights, state, caches, cache_shape, plan, scratch, progress, lanes)
 
 
 @inner
@@ -93,13 +96,12 @@ def _run_lane(
     progress: Array,
     shares: int,
 ) -> None:
-    """After the layers' phases come two more: the last norm and the head."""
+    reached = np.int64(0)
     while True:
-        number = take_share(progress, len(caches) * _PHASES + 2, shares)
-        if number < 0:
+        reached, number = take_share(progress, reached, shares)
+        if reached < 0:
             return
-        layer, phase = divmod(number // shares, _PHASES)
-        share = number % shares, shares
+        (layer, phase), share = divmod(reached, _PHASES), (number, shares)
         if layer == len(caches):
             _logits(phase, weights, state, share)
         elif phase in (_QKV, _OUT, _GATE_UP, _SHRINK):
@@ -113,7 +115,7 @@ def _run_lane(
                 attention.attend_share(qkv, keys, values, plan, scoring, scratch, mixed, share)
             else:
                 _token_by_token(phase, weights, layer, state, keys, values, plan.tokens, share)
-        finish_share(progress)
+        finish_share(progress, reached)
 
 
 @inner
@@ -138,7 +140,7 @@ def _project(phase: int, matrices: Array, state: Activations, share: Share) -> N
         x, first, last, output = state.normed, _GATE, _UP, state.gate_up
     else:
         x, first, last, output = state.activated, _DOWN, _DOWN, state.update
-    column = 0
+    column = 0  # the matrices' outputs go side by side, and all but the queries are equally wide
     for matrix in range(first, last + 1):
         outputs = heads * dim if matrix == _Q else (output.shape[1] - column) // (last + 1 - matrix)
         shape = outputs // PANEL, x.shape[1], matrices[matrix, 1]
@@ -196,9 +198,8 @@ def _finish_heads(
             if vectors[_BIASES + part]:
                 _add(x, _array_at(vectors[_BIASES + part], (count, dim), np.float32)[head])
             if part != _V and vectors[_HEAD_NORMS + part]:
-                normalise_row(
-                    x, _array_at(vectors[_HEAD_NORMS + part], (dim,), np.float32), epsilon, x
-                )
+                weight = _array_at(vectors[_HEAD_NORMS + part], (dim,), np.float32)
+                normalise_row(x, weight, epsilon, x)
             lower, upper = x[: dim // 2], x[dim // 2 :]
             for d in range(len(lower) if part != _V else 0):
                 a, b = lower[d], upper[d]

@@ -9,15 +9,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import numba
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
 from endstop.kernels.cpu import Array, emit_prefetch, inner
 
 PANEL = 16
 TILE = 6  # rows at a time. Their sums take 12 of AVX2's 16 registers, and leave 4 for operands.
-_HAS_WIDE_REGISTERS = bool(binding.get_host_cpu_features().get("avx512f"))
+_HAS_WIDE_REGISTERS = "+avx512f" in get_host_cpu_features()
 
 _INT = ir.IntType(32)
 _HALF = PANEL // 2

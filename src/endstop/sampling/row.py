@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
@@ -40,3 +41,9 @@ class Draw:
     logprob: float | None = None
     top_logprobs: TopLogprobs | None = None
     kept_set: KeptSet = None
+
+
+@cache
+def raw_scoring(top_count: int = 0) -> SamplingParams:
+    """For a row whose raw logprobs are wanted, and not its draw."""
+    return SamplingParams(temperature=0, logprobs=top_count, logprobs_mode="raw")
