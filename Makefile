@@ -42,19 +42,20 @@ PORT ?= 8000
 engine: $(READY)
 	exec $(BIN)/python -m testbed $(if $(filter-out 0,$(PLUGIN)),--plugin) '$(ENGINE)' '$(MODEL)' '$(PORT)' $(ARGS)
 
-# Each benchmark times its peers in the same run. Leave the machine idle.
+# Each benchmark times its peers in the same run. Leave the machine idle. The first three have
+# targets. The first run builds llama.cpp for this CPU, which needs cmake and g++.
 bench: $(READY)
 	$(BIN)/python -m benchmarks.sampler
-	PYTHONPATH=src "$$($(BIN)/python testbed/install.py vllm)/bin/python" -m benchmarks.stop_matcher
 	$(BIN)/python -m benchmarks.engine
-	$(BIN)/python -m benchmarks.plugins
-	$(BIN)/python -m benchmarks.client
-	$(BIN)/python -m benchmarks.http_libraries
 	$(BIN)/python -m benchmarks.server
-	$(BIN)/python -m benchmarks.sessions
 	$(BIN)/python -m benchmarks.jobs
-	$(BIN)/python -m benchmarks.grammars
+	$(BIN)/python -m benchmarks.client
 	$(BIN)/python -m benchmarks.stalls
+	PYTHONPATH=src "$$($(BIN)/python testbed/install.py vllm)/bin/python" -m benchmarks.stop_matcher
+	$(BIN)/python -m benchmarks.plugins
+	$(BIN)/python -m benchmarks.http_libraries
+	$(BIN)/python -m benchmarks.sessions
+	$(BIN)/python -m benchmarks.grammars
 	$(BIN)/python -m benchmarks.audit
 
 lint: $(READY)
