@@ -43,6 +43,7 @@ def event(is_last, logprob):
     return chunked(f"data: {reply(1, 'length', logprob)}\n\ndata: [DONE]\n\n") + chunked("")
 
 
+CONTEXT = 4096
 CONTROL_ROUTES = (b"/is_paused", b"/pause", b"/resume", b"/collective_rpc", b"/reset_prefix_cache")
 STREAM_HEAD = (
     b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
@@ -115,5 +116,5 @@ async def serve(port):
 
 
 if __name__ == "__main__":
-    PAUSE, CONTEXT = float(sys.argv[2]), int(sys.argv[3]) if sys.argv[3:] else 4096
+    PAUSE, CONTEXT = float(sys.argv[2]), int(sys.argv[3]) if sys.argv[3:] else CONTEXT
     asyncio.run(serve(int(sys.argv[1])))
