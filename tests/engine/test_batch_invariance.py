@@ -84,6 +84,14 @@ def test_on_smollm2():
     assert check_invariance(models.smol_folder(), random_requests(random.Random(0), 4, 30, 24))
 
 
+def test_on_smollm2_in_bfloat16():
+    """Its 30 layers add up far more rounding than a tiny model's, which the trial must allow."""
+    with LLM(models.smol_folder(), dtype="bfloat16") as llm:
+        done = llm.generate("The days are Monday,", seed=0, max_tokens=8, logprobs=2)
+        assert llm.batch_invariant
+        assert exactly(llm.score(done)) == exactly(done)
+
+
 def test_with_a_lora(tiny_folder, tmp_path):
     adapter = loras.save_lora(tmp_path, tiny_folder, seed=0)
     requests = random_requests(random.Random(2), 6, 70, 40)

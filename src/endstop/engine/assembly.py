@@ -25,15 +25,17 @@ _SHARE_OF_FREE_GPU_MEMORY = 0.7
 def build_engine(checkpoint: Checkpoint, options: EngineOptions, context_length: int) -> Engine:
     model = load_model(checkpoint.model, options, checkpoint.trust_remote_code, checkpoint.revision)
     weights = WeightTable(model)
-    runners = [choose_runner(model, options.runner)]
+    runners = [choose_runner(model, options.runner, context_length)]
     draft = _draft_checkpoint(checkpoint, options)
     if draft:
         draft_model = load_model(draft.model, options, draft.trust_remote_code)
-        runners.append(choose_runner(draft_model, "auto"))
+        longest = min(context_length, draft.usable_context(None))
+        runners.append(choose_runner(draft_model, "auto", longest))
     if options.draft and any(runner.name != "packed" for runner in runners):
         raise RefusedError(
             "The local backend refuses draft: a model here needs the native runner, whose cache "
-            "cannot take back a wrong guess. Leave draft out."
+            "cannot take back a wrong guess. Leave draft out; loading a model with "
+            "runner='packed' says why it needs that."
         )
     page_count = _page_count(runners, options, model.device, context_length)
     if (room := page_count * PAGE_TOKENS) < context_length:

@@ -28,8 +28,9 @@ def use_cpu_kernels(runner: PackedRunner, model: Model, trial: Trial) -> None:
         runner.attention = cpu_attention.CpuAttention
     if is_invariant:
         _activate_row_by_row(model)
-    if not trial.passes(runner):
-        raise NotPackableError("its logits differ with packed weights")
+    if problem := trial.problem_of(runner):
+        warnings.warn(f"The CPU kernels do not work for this model: {problem}", stacklevel=2)
+        raise NotPackableError("the CPU kernels do not work for it")
     if can_fuse(model):
         runner.fused = FusedLlama(model, runner.caches)
         if problem := trial.problem_of(runner):

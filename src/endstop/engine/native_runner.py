@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 
 from endstop.contract.model_input import PAGE_TOKENS
+from endstop.engine import rope
 from endstop.engine.model import Model
 from endstop.engine.sequence import Span, Spans, Tokens
 
@@ -31,8 +32,11 @@ class NativeRunner:
         parameters = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), "cache")
         self._trims_logits = "logits_to_keep" in parameters
-        self._rope_switch = _longrope_switch(model.config.get_text_config())
-        self.splits_prompts = cache_use == "chunks" and self._rope_switch is None
+        config = model.config.get_text_config()
+        self._rope_switch = rope.longrope_switch(config)
+        self._has_dynamic_rope = "dynamic" in rope.rope_types(config)
+        has_fixed_angles = self._rope_switch is None and not self._has_dynamic_rope
+        self.splits_prompts = cache_use == "chunks" and has_fixed_angles
         _, cache = self._forward([0] * PAGE_TOKENS, None, 1)
         self.bytes_per_token = max(1, sum(t.nbytes for t in _tensors(cache)) // PAGE_TOKENS)
 
@@ -58,16 +62,11 @@ class NativeRunner:
             arguments[self._cache_name] = cache
         if self._trims_logits:
             arguments["logits_to_keep"] = max(1, keep)
+        if self._has_dynamic_rope:
+            rope.forget_longest_sequence(self._model)
         output = self._model(torch.tensor([token_ids], device=self._model.device), **arguments)
         logits = output.logits[0]
         return logits[len(logits) - keep :], output.get(self._cache_name)
-
-
-def _longrope_switch(config: Any) -> int | None:
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") != "longrope":
-        return None
-    return int(rope["original_max_position_embeddings"])
 
 
 def _tensors(value: Any, depth: int = 5) -> Iterator[torch.Tensor]:

@@ -15,21 +15,19 @@ from endstop.engine.cuda_attention import gpu_attention
 from endstop.engine.model import Model
 from endstop.engine.native_runner import CacheUse, NativeRunner
 from endstop.engine.packed_runner import ATTENTION_NAME, NotPackableError, PackedRunner
+from endstop.engine.rope import why_angles_vary
 from endstop.engine.runner import Runner
 from endstop.engine.trial import Trial
 
 _log = logging.getLogger("endstop")
 
-# Their angles depend on the position alone. "dynamic" changes only past the context length.
-_FIXED_ROPE_TYPES = {"default", "linear", "dynamic", "yarn", "llama3", "proportional"}
 
-
-def choose_runner(model: Model, wanted: str) -> Runner:
+def choose_runner(model: Model, wanted: str, context_length: int) -> Runner:
     trial = Trial(model)
     if wanted != "native":
         own_attention = model.config._attn_implementation
         try:
-            return _packed_runner(model, trial)
+            return _packed_runner(model, trial, context_length)
         except Exception as error:  # a model that was not written for this can raise anything
             if wanted == "packed":
                 raise RefusedError(
@@ -41,8 +39,11 @@ def choose_runner(model: Model, wanted: str) -> Runner:
     return _native_runner(model, trial)
 
 
-def _packed_runner(model: Model, trial: Trial) -> PackedRunner:
-    windows = _declared_windows(model.config.get_text_config())
+def _packed_runner(model: Model, trial: Trial, context_length: int) -> PackedRunner:
+    config = model.config.get_text_config()
+    if reason := why_angles_vary(config, context_length):
+        raise NotPackableError(reason)
+    windows = _declared_windows(config)
     if not model._can_set_attn_implementation():
         raise NotPackableError("its attention cannot be replaced")
     model.set_attn_implementation(ATTENTION_NAME)
@@ -73,10 +74,6 @@ def _use_gpu_attention(runner: PackedRunner, model: Model, trial: Trial) -> None
 
 def _declared_windows(config: Any) -> list[int | None]:
     """Each layer's window. Refuses what a short trial would not show."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    for each in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
-        if each.get("rope_type", "default") not in _FIXED_ROPE_TYPES:
-            raise NotPackableError(f"its RoPE type is {each['rope_type']}")
     if getattr(config, "attn_temperature_tuning", False):
         raise NotPackableError("it scales queries by their place in the batch")
     window = getattr(config, "sliding_window", None) or None

@@ -2,6 +2,7 @@
 
 import torch
 
+from endstop.contract.errors import CheckpointError
 from endstop.engine.model import Model
 from endstop.engine.runner import Runner
 from endstop.engine.sequence import Span, Tokens
@@ -17,14 +18,18 @@ class Trial:
         generator = torch.Generator().manual_seed(0)
         token_ids = torch.randint(vocab_size, (2, _TOKENS), generator=generator)
         self._token_ids = token_ids.tolist()
-        plain = [model(row[None].to(model.device), use_cache=False).logits for row in token_ids]
+        try:
+            plain = [model(row[None].to(model.device), use_cache=False).logits for row in token_ids]
+        except Exception as error:
+            raise CheckpointError(f"The model's own forward pass fails: {error}") from error
         self._expected = torch.cat(plain).float().nan_to_num(0, 0, 0)
         self._tolerance = 1e-3 if model.dtype == torch.float32 else 0.1
 
     def passes(self, runner: Runner) -> bool:
         stops = [4, 7, 8, _TOKENS] if runner.splits_prompts else [7, 8, _TOKENS]
         error = _logits(runner, self._token_ids, stops) - self._expected
-        spread = self._expected - self._expected.mean(-1, keepdim=True)
+        # A shift of a whole row changes no probability, and is most of bfloat16's rounding.
+        error, spread = (each - each.mean(-1, keepdim=True) for each in (error, self._expected))
         return bool(error.norm() <= self._tolerance * spread.norm() + 1e-6)
 
     def problem_of(self, runner: Runner) -> str | None:
