@@ -233,13 +233,15 @@ def beside_a_stream(port, pid, work):
     result = []
     thread = threading.Thread(target=lambda: result.append(work()))
     gap = cpu = 0
-    with post(port, COMPLETE, json.dumps(body)) as stream:
+    with ExitStack() as streams:
+        stream = streams.enter_context(post(port, COMPLETE, json.dumps(body)))
         stream.read1()
         last = time.perf_counter(), cpu_seconds(pid)
         thread.start()
         while not result and thread.is_alive():
-            if not stream.read1():
-                raise RuntimeError("The stream ended before the request did.")
+            if not stream.read1():  # it has filled its context, so another takes its place
+                stream = streams.enter_context(post(port, COMPLETE, json.dumps(body)))
+                assert stream.status == 200, stream.read()
             now = time.perf_counter(), cpu_seconds(pid)
             gap, cpu, last = max(gap, now[0] - last[0]), max(cpu, now[1] - last[1]), now
     return result[0], gap, cpu
