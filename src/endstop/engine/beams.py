@@ -46,9 +46,12 @@ def raw_logprobs(logits: torch.Tensor, kernel: SampleKernel) -> torch.Tensor:
     return logprobs_of(logits[None], results)[0].masked_fill_(results[0, at.TOKEN] < 0, math.nan)
 
 
-def best_next(raw: torch.Tensor, row: Row, sample: Sample) -> tuple[torch.Tensor, torch.Tensor]:
+def best_next(
+    logits: torch.Tensor, row: Row, sample: Sample, kernel: SampleKernel
+) -> tuple[torch.Tensor, torch.Tensor]:
     """A beam's likeliest allowed tokens, and for each [its raw logprob, the one to report]."""
-    params, allowed = sample.params, raw.clone()
+    params, raw = sample.params, raw_logprobs(logits, kernel)
+    allowed = raw.clone()
     edit_logits(allowed, row)
     spare = len(sample.ending_ids) + (_SPARE_CANDIDATES if params.stop else 0)
     count = max(params.beam_width + spare, params.logprobs or 0)

@@ -1,13 +1,11 @@
 """One step's attention on the CPU: which tokens the kernel takes together."""
 
-from operator import attrgetter
-
 import numpy as np
 import torch
 
 from endstop.contract.model_input import PAGE_TOKENS
 from endstop.engine.attention import Scoring, page_table
-from endstop.engine.sequence import Span, Spans, Tokens
+from endstop.engine.sequence import Spans
 from endstop.kernels import cpu_attention
 from endstop.kernels.cpu import Array
 
@@ -22,12 +20,10 @@ class CpuAttention:
         places = np.cumsum([0, *(span.stop - span.start for span in spans)]).tolist()
         tokens: list[tuple[int, int, int, int]] = []
         blocks: list[list[int]] = []  # start, stop, shared keys
-        before = spans[0]
+        before: list[int] = []  # the pages of the span before
         # In this order, sequences with a common prefix are neighbours.
-        pages = [*map(attrgetter("sequence.pages"), spans)]
-        for number in sorted(range(len(spans)), key=pages.__getitem__):
-            span = spans[number]
-            common, before = _common_keys(before, span), span
+        for number, span in sorted(enumerate(spans), key=lambda each: each[1].sequence.pages):
+            common, before = _common_keys(before, span.sequence.pages), span.sequence.pages
             for offset, slot in enumerate(span.sequence.slots(span.start, span.stop)):
                 position = span.start + offset
                 _join(blocks, len(tokens), position + 1, position if offset else common)
@@ -59,11 +55,10 @@ class CpuAttention:
         return output.to(query.dtype)
 
 
-def _common_keys(one: Span[Tokens], two: Span[Tokens]) -> int:
-    """How many positions, from the first, the two keep in the same pages."""
-    pairs = zip(one.sequence.pages, two.sequence.pages, strict=False)
+def _common_keys(one: list[int], two: list[int]) -> int:
+    """How many positions, from the first, two sequences keep in the same pages."""
     count = 0
-    for ours, theirs in pairs:
+    for ours, theirs in zip(one, two, strict=False):
         if ours != theirs:
             break
         count += PAGE_TOKENS

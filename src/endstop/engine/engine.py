@@ -145,8 +145,15 @@ class Engine:
         beams = [each for each in work if each.rows and each.span.sequence in of_beam]
         rows = [row for each in sampled for row in each.rows]
         draws = sample_batch(_logits_of(sampled, logits), rows, self._kernels.sample)
-        raw = (raw_logprobs(logits[beam.first_row], self._kernels.sample) for beam in beams)
-        offers = [best_next(next(raw), beam.rows[0], beam.span.sequence.sample) for beam in beams]
+        offers = [
+            best_next(
+                logits[beam.first_row],
+                beam.rows[0],
+                beam.span.sequence.sample,
+                self._kernels.sample,
+            )
+            for beam in beams
+        ]
         runs = [_run(each.span.sequence, each.span.draft) for each in sampled]
         for beam, (token_ids, _) in zip(beams, offers, strict=True):
             runs += [_run(beam.span.sequence, [])] * len(token_ids)
