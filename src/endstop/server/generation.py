@@ -21,7 +21,6 @@ from endstop.server.repeats import check_repeats, prompt_repeats
 from endstop.server.reply_format import Encode, ReplyFormat
 
 STALLED_READER_SECONDS = 60.0
-_BODY = "http.response.body"
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
@@ -73,12 +72,8 @@ class Generation(Response):
                         data = write(parts, encoded)
                     else:
                         data = await off_loop(partial(write, parts, encoded_in_pieces))
-                    if self._started:
-                        self._sending_since = time.monotonic()
-                        await send_more({"type": _BODY, "body": data, "more_body": True})
-                        self._sending_since = None
-                    elif self._is_streamed:
-                        await self._send(send, data)
+                    if self._is_streamed:
+                        await self._send(send_more if self._started else send, data)
         except Exception as error:
             if self._started:
                 await self._send(send, self._format.failure(error), more=False)
@@ -116,5 +111,5 @@ class Generation(Response):
             self._started = True
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         self._sending_since = time.monotonic()
-        await send({"type": _BODY, "body": data, "more_body": more})
+        await send({"type": "http.response.body", "body": data, "more_body": more})
         self._sending_since = None
