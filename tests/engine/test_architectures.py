@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from endstop import LLM, CheckpointError, RefusedError
+from endstop import LLM, CheckpointError
 from tests.support import models
 
 
@@ -29,11 +29,6 @@ def test_matches_a_plain_forward(architecture, tmp_path):
             for i, token in enumerate(completion.token_ids)
         ]
         assert completion.logprobs == pytest.approx(expected, abs=1e-3)
-
-
-def test_the_packed_runner_is_refused_where_it_would_be_wrong(tmp_path):
-    with pytest.raises(RefusedError, match="longrope"):
-        LLM(models.save_tiny(tmp_path, "phi3:longrope"), runner="packed")
 
 
 def test_missing_weights_are_not_made_up(tmp_path):
@@ -66,26 +61,6 @@ def test_the_fused_pass_follows_updates_of_biases_and_norms(architecture, tmp_pa
         [done] = llm.generate([prompt], max_tokens=1, prompt_logprobs=0)
     expected = models.plain_logprobs(plain, prompt)[range(39), prompt[1:]]
     assert done.prompt_logprobs == pytest.approx(expected.tolist(), abs=1e-3)
-
-
-def test_with_dynamic_rope_a_long_sequence_does_not_change_its_neighbours(tmp_path):
-    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
-    models.save_tiny(tmp_path, "llama", max_position_embeddings=32, rope_parameters=rope)
-    prompts = [random.Random(0).choices(range(256), k=length) for length in (100, 50, 28, 10)]
-    settings = {"greedy": True, "max_tokens": 8, "ignore_eos": True, "logprobs": 0}
-    with LLM(tmp_path, params=settings, max_batch_tokens=20) as llm:
-        assert not llm.batch_invariant
-        done = llm.generate(prompts)
-    for prompt, completion in zip(prompts, done, strict=True):
-        plain, expected, cache = models.plain_model(tmp_path), [], None
-        for token_ids in (prompt, *([token] for token in completion.token_ids[:-1])):
-            output = plain(torch.tensor([token_ids]), cache=cache, use_cache=True)
-            cache = output.past_key_values
-            expected.append(output.logits[0, -1].log_softmax(0).max().item())
-        assert completion.logprobs == pytest.approx(expected, abs=1e-3)
-    with LLM(tmp_path, params=settings, max_model_len=32) as llm:
-        assert llm.batch_invariant
-        assert llm.generate([prompts[-1]])[0].logprobs == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_model_that_transformers_cannot_run_is_a_checkpoint_error(tmp_path):

@@ -42,7 +42,7 @@ _COMMON = {
 _GQA = {"num_key_value_heads": 2, "intermediate_size": 48, "head_dim": 8}
 _MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _MIXED_WINDOW = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
-_LONGROPE = {
+LONGROPE = {
     "rope_type": "longrope",
     "rope_theta": 100.0,
     "original_max_position_embeddings": 24,
@@ -91,7 +91,7 @@ NATIVE = {
     "phi3:longrope": {
         "intermediate_size": 48,
         "original_max_position_embeddings": 24,
-        "rope_parameters": _LONGROPE,
+        "rope_parameters": LONGROPE,
     },
     "qwen3_5_text": _GQA
     | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32}

@@ -5,7 +5,7 @@ import warnings
 import torch
 
 from endstop.checkpoint import Checkpoint
-from endstop.contract.errors import RefusedError, SettingError
+from endstop.contract.errors import SettingError
 from endstop.contract.model_input import PAGE_TOKENS
 from endstop.engine.drafts import Drafter, DraftModel, PromptLookup
 from endstop.engine.engine import Engine
@@ -25,18 +25,12 @@ _SHARE_OF_FREE_GPU_MEMORY = 0.7
 def build_engine(checkpoint: Checkpoint, options: EngineOptions, context_length: int) -> Engine:
     model = load_model(checkpoint.model, options, checkpoint.trust_remote_code, checkpoint.revision)
     weights = WeightTable(model)
-    runners = [choose_runner(model, options.runner, context_length)]
+    runners = [choose_runner(model, options.runner, context_length, bool(options.draft))]
     draft = _draft_checkpoint(checkpoint, options)
     if draft:
         draft_model = load_model(draft.model, options, draft.trust_remote_code)
         longest = min(context_length, draft.usable_context(None))
-        runners.append(choose_runner(draft_model, "auto", longest))
-    if options.draft and any(runner.name != "packed" for runner in runners):
-        raise RefusedError(
-            "The local backend refuses draft: a model here needs the native runner, whose cache "
-            "cannot take back a wrong guess. Leave draft out; loading a model with "
-            "runner='packed' says why it needs that."
-        )
+        runners.append(choose_runner(draft_model, "auto", longest, has_draft=True))
     page_count = _page_count(runners, options, model.device, context_length)
     if (room := page_count * PAGE_TOKENS) < context_length:
         warnings.warn(

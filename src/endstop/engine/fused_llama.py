@@ -13,6 +13,7 @@ import torch
 from endstop.engine.attention import LayerCache
 from endstop.engine.cpu_attention import CpuAttention
 from endstop.engine.model import Model
+from endstop.engine.rope import trained_context
 from endstop.kernels import cpu_llama
 from endstop.kernels.cpu import Array
 from endstop.kernels.cpu_linear import PackedLinear
@@ -79,8 +80,8 @@ class FusedLlama:
         return torch.from_numpy(state.logits[:, : self._head.out_features])
 
     def _extend_rope(self, count: int) -> None:
-        """By the model's own module. Dynamic RoPE would change its angles past the context."""
-        count = max(count, min(2 * count, self._model.config.max_position_embeddings))
+        """By the model's own module. Some change all their angles past the trained context."""
+        count = max(count, min(2 * count, trained_context(self._model.config)))
         positions = torch.arange(len(self._rope), count)[None]
         angles = torch.stack(self._model.model.rotary_emb(positions.float(), positions), dim=2)
         self._rope = np.concatenate([self._rope, angles[0, :, :, : self._rope.shape[2]].numpy()])

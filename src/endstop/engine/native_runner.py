@@ -34,8 +34,9 @@ class NativeRunner:
         self._trims_logits = "logits_to_keep" in parameters
         config = model.config.get_text_config()
         self._rope_switch = rope.longrope_switch(config)
-        self._has_dynamic_rope = "dynamic" in rope.rope_types(config)
-        has_fixed_angles = self._rope_switch is None and not self._has_dynamic_rope
+        is_dynamic = "dynamic" in rope.rope_types(config)
+        self._dynamic_past = rope.trained_context(config) if is_dynamic else None
+        has_fixed_angles = self._rope_switch is None and not is_dynamic
         self.splits_prompts = cache_use == "chunks" and has_fixed_angles
         _, cache = self._forward([0] * PAGE_TOKENS, None, 1)
         self.bytes_per_token = max(1, sum(t.nbytes for t in _tensors(cache)) // PAGE_TOKENS)
@@ -52,9 +53,23 @@ class NativeRunner:
         stale = self._rope_switch is not None and span.start <= self._rope_switch < span.stop
         if stale or sequence.native_cache is None:
             sequence.native_cache, token_ids = None, sequence.token_ids[: span.start] + token_ids
+            if self._dynamic_past and self._cache_use != "none":
+                at_once = max(sequence.prompt_length, self._dynamic_past)
+                sequence.native_cache, token_ids = self._replay(token_ids, at_once)
         cache = sequence.native_cache
         logits, sequence.native_cache = self._forward(token_ids, cache, span.logit_count)
         return logits
+
+    def _replay(self, token_ids: list[int], at_once: int) -> tuple[Any, list[int]]:
+        """The cache as decoding first made it, and the ids of the last pass, which is left to run.
+
+        Under dynamic RoPE a key keeps the angles of the pass that made it, so one long pass after
+        a preemption or a pause would give other tokens.
+        """
+        cache, passes = None, [token_ids[:at_once], *([token] for token in token_ids[at_once:])]
+        for earlier in passes[:-1]:
+            _, cache = self._forward(earlier, cache, 0)
+        return cache, passes[-1]
 
     def _forward(self, token_ids: list[int], cache: Any, keep: int) -> tuple[torch.Tensor, Any]:
         arguments: dict[str, Any] = {"use_cache": self._cache_use != "none"}
@@ -62,7 +77,7 @@ class NativeRunner:
             arguments[self._cache_name] = cache
         if self._trims_logits:
             arguments["logits_to_keep"] = max(1, keep)
-        if self._has_dynamic_rope:
+        if self._dynamic_past:
             rope.forget_longest_sequence(self._model)
         output = self._model(torch.tensor([token_ids], device=self._model.device), **arguments)
         logits = output.logits[0]

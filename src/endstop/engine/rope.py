@@ -14,13 +14,23 @@ def rope_types(config: Any) -> set[str]:
     return {each.get("rope_type", "default") for each in layers}
 
 
+def trained_context(config: Any) -> int:
+    """The length up to which dynamic RoPE and LongRoPE keep their first angles."""
+    return longrope_switch(config) or int(config.max_position_embeddings)
+
+
 def why_angles_vary(config: Any, context_length: int) -> str | None:
     """Such sequences cannot share a forward pass, in which the longest would set all the angles."""
-    types = rope_types(config)
-    if others := types - _FIXED_TYPES - {"dynamic"}:
-        return f"its RoPE type is {min(others)}"
-    if "dynamic" in types and context_length > (trained := config.max_position_embeddings):
-        return f"its RoPE type is dynamic, and max_model_len is above {trained:,}"
+    varying = rope_types(config) - _FIXED_TYPES
+    if not varying:
+        return None
+    if varying != {"dynamic"} and longrope_switch(config) is None:
+        return f"its RoPE type is {min(varying)}"
+    if context_length > (trained := trained_context(config)):
+        return (
+            f"its RoPE type is {min(varying)}, whose angles change past {trained:,} tokens "
+            f"(to stay within them, set max_model_len to {trained} or less)"
+        )
     return None
 
 

@@ -22,8 +22,8 @@ from endstop.engine.trial import Trial
 _log = logging.getLogger("endstop")
 
 
-def choose_runner(model: Model, wanted: str, context_length: int) -> Runner:
-    trial = Trial(model)
+def choose_runner(model: Model, wanted: str, context_length: int, has_draft: bool) -> Runner:
+    trial, reason = Trial(model), "runner is 'native'"
     if wanted != "native":
         own_attention = model.config._attn_implementation
         try:
@@ -33,9 +33,15 @@ def choose_runner(model: Model, wanted: str, context_length: int) -> Runner:
                 raise RefusedError(
                     f"runner='packed' cannot run this model: {error}. Leave runner at 'auto'."
                 ) from error
-            _log.info("Using the native runner: %s", error)
+            reason = str(error)
+            _log.info("Using the native runner: %s", reason)
             if model.config._attn_implementation != own_attention:
                 model.set_attn_implementation(own_attention)
+    if has_draft:
+        raise RefusedError(
+            f"The local backend refuses draft: {model.name_or_path} needs the native runner, whose "
+            f"cache cannot take back a wrong guess, since {reason}. Leave draft out."
+        )
     return _native_runner(model, trial)
 
 

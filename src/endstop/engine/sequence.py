@@ -28,6 +28,10 @@ class Tokens:
         self.token_ids, self.root_key = token_ids, root_key
         self.drop_cache()
 
+    @property
+    def prompt_length(self) -> int:
+        return len(self.token_ids)
+
     def drop_cache(self) -> None:
         self.computed = 0
         self.pages: list[int] = []
@@ -101,6 +105,10 @@ class Sequence(Tokens):
     def token_ids(self) -> list[int]:  # type: ignore[override]
         """Made at first use, so that samples in the queue hold no copy of their prompt."""
         return [*self.sample.prompt_token_ids, *self.sample.output_token_ids]
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.sample.prompt_token_ids)
 
     @property
     def first_logit(self) -> int:
