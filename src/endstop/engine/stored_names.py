@@ -6,6 +6,7 @@ rules here are its own, but it applies them only to whole checkpoints, and an up
 
 import copy
 import re
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -53,7 +54,8 @@ class StoredNames:
             name, pattern = self._renamed(stored)
             if name not in self._layout:
                 if not ignores_at_load(self._model, name):
-                    raise CheckpointError(unknown_name("weight", stored, self._layout)[:300])
+                    message = unknown_name("weight", stored, self._layout)
+                    raise CheckpointError(textwrap.shorten(message, 300, placeholder=" ..."))
             elif pattern is None:
                 yield Piece(stored, name, tensor)
             elif index := self._place_of_expert(stored, name, pattern):
