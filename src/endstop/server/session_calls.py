@@ -45,15 +45,16 @@ class Sessions:
         calls = self._running.setdefault(key, [])
         if same := [each for each in calls if attempt.repeats(*each.attempt[:2])]:
             return min(reversed(same), key=lambda each: each.listeners)
-
-        def forget() -> None:
-            if call in calls:
-                calls.remove(call)
-                if not calls and self._running.get(key) is calls:
-                    del self._running[key]
-
-        calls.append(call := SessionCall(self, session_id, attempt, read, head, forget))
+        calls.append(call := SessionCall(self, session_id, attempt, read, head))
         return call
+
+    def forget(self, session_id: str, call: "SessionCall") -> None:
+        """No later attempt follows it."""
+        key = session_id, call.attempt.body_key
+        if call in (calls := self._running.get(key, [])):
+            calls.remove(call)
+            if not calls:
+                del self._running[key]
 
     async def delete(self, session_id: str) -> None:
         """Its running calls will fail, so no later request may follow one."""
@@ -92,10 +93,9 @@ class SessionCall:
         attempt: Attempt,
         read: Callable[[], ChatRequest],
         head: ReplyHead,
-        forget: Callable[[], None],
     ) -> None:
         self.attempt, self.head, self.listeners = attempt, head, 0
-        self._sessions, self._session_id, self._forget = sessions, session_id, forget
+        self._sessions, self._session_id = sessions, session_id
         self._parts: list[Parts] = []
         self._is_over, self._news = False, asyncio.Event()
         self._error: Exception | None = None
@@ -167,10 +167,16 @@ class SessionCall:
         return rendered.with_sample(reply=reader, session=session, outlives_aborts=True)
 
     def _after_rendering(self, rendering: "asyncio.Future[Rendered]") -> None:
-        if rendering.cancelled() or rendering.exception() or self._is_over:
+        if rendering.cancelled() or rendering.exception():
+            self._forget()
+            del self._rendering  # its traceback holds this call, and the cycle would keep the body
+        elif self._is_over:
             self._forget()
         else:
             self._await_a_retry()
+
+    def _forget(self) -> None:
+        self._sessions.forget(self._session_id, self)
 
     def _await_a_retry(self) -> None:
         if not (self.listeners or self._is_over):
