@@ -3,6 +3,7 @@
 Each compiles the constraint and follows one text twice, as two requests in a row would.
 """
 
+import gc
 import json
 import statistics
 import time
@@ -159,6 +160,7 @@ def main():
         "XGrammar": xgrammar_matchers(checkpoint),
         "Endstop": endstop_matchers(checkpoint),
     }
+    gc.freeze()  # or a collection over all the imports lands on some token, and takes 0.2 s
     print(f"CPU milliseconds, with {checkpoint.vocab_size:,} tokens in the vocabulary")
     for setting, source, text in CASES:
         token_ids = checkpoint.encode(text)
